@@ -1,0 +1,1 @@
+"""A connection pool for gevent."""
