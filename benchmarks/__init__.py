@@ -1,0 +1,1 @@
+"""Benchmarks beside greenpool's peers. Run them with ``python -m benchmarks``."""

@@ -1,0 +1,1 @@
+"""One module per suite, each with a docstring and a ``run()`` that yields rows."""
