@@ -62,6 +62,7 @@ class Server:
 
     host = HOST
     port_names = ("port",)  # Each becomes an attribute that holds a free port.
+    port_taken_message = "already in use"
     stop_signal = signal.SIGTERM
     start_timeout = 30
 
@@ -120,7 +121,7 @@ class Server:
         while True:
             gevent.sleep(0.02)
             ready = self.is_ready()
-            taken = "already in use" in self.log()
+            taken = self.port_taken_message in self.log()
             if taken or self._process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
                 error = PortTaken if taken else RuntimeError

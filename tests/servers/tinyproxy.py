@@ -8,6 +8,8 @@ from tests.servers.process import Server, find_program
 class Tinyproxy(Server):
     """Listens at ``url`` and reaches only loopback. ``auth`` is a user name and a password."""
 
+    port_taken_message = "Could not create listening sockets"
+
     def __init__(self, *, auth=None):
         super().__init__()
         self._auth = auth
