@@ -1,1 +1,42 @@
-"""A connection pool for gevent."""
+"""A connection pool for gevent.
+
+Importing this package patches nothing, starts nothing, and imports neither ``ssl`` nor urllib3.
+"""
+
+from greenpool.core.connection import Connection, ConnectionMaker
+from greenpool.core.errors import (
+    BorrowTimeout,
+    ConnectError,
+    ConnectTimeout,
+    InvalidToken,
+    PoolClosed,
+    PoolError,
+    PoolFull,
+)
+from greenpool.core.events import Event
+from greenpool.core.options import PoolOptions
+from greenpool.core.router import ConnectionPool
+from greenpool.core.state import ConnectionState, State
+from greenpool.core.stats import Stats
+from greenpool.core.token import Token
+from greenpool.core.uri_pool import URIPool
+
+__all__ = [
+    "BorrowTimeout",
+    "ConnectError",
+    "ConnectTimeout",
+    "Connection",
+    "ConnectionMaker",
+    "ConnectionPool",
+    "ConnectionState",
+    "Event",
+    "InvalidToken",
+    "PoolClosed",
+    "PoolError",
+    "PoolFull",
+    "PoolOptions",
+    "State",
+    "Stats",
+    "Token",
+    "URIPool",
+]

@@ -1,0 +1,87 @@
+"""Level 4: all that a pool knows about a transport."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+RawT = TypeVar("RawT")
+
+
+class Connection(Generic[RawT]):
+    """One connection. A subclass sets ``raw`` and defines ``is_open`` and ``close``."""
+
+    #: What the borrower uses.
+    raw: RawT
+    #: Shown in logs and reprs.
+    local_address: str | None = None
+    #: How many loans may be out at once. Read afresh each time; 0 means draining.
+    max_borrowers: int = 1
+    #: Loans are independent streams, even while ``max_borrowers`` happens to be 1.
+    multiplexed: bool = False
+    #: It calls :meth:`changed` when it dies, so the pool need not poll it while it is idle.
+    reports_death: bool = False
+
+    _on_change: Callable[[], None] | None = None
+
+    def is_open(self) -> bool:
+        """Say whether it can be lent. Asked before every loan: be cheap, and never yield."""
+        raise NotImplementedError(f"{type(self).__name__} does not define is_open()")
+
+    def close(self) -> None:
+        """Close it. Called at most once, never during a loan, perhaps from another thread."""
+        raise NotImplementedError(f"{type(self).__name__} does not define close()")
+
+    def lend(self) -> RawT:
+        """Begin a loan and return its raw object. Never yields."""
+        return self.raw
+
+    def reset(self, raw: RawT, error: BaseException | None) -> bool:
+        """End the loan of ``raw``, which ``error`` cut short. False retires it. May yield."""
+        return error is None
+
+    def ping(self) -> bool:
+        """Keep an idle connection alive. False retires it. May yield."""
+        return self.is_open()
+
+    def fileno(self) -> int | None:
+        """Return the descriptor of its socket, or ``None`` if there is none or it is closed.
+
+        With it, the pool watches an idle connection instead of polling it, and cuts a forked
+        child off from the socket at once.
+        """
+        return None
+
+    def changed(self) -> None:
+        """Call this when ``max_borrowers`` has risen or the connection has died. Never yields."""
+        if self._on_change is not None:
+            self._on_change()
+
+
+class ConnectionMaker(Protocol[RawT]):
+    """Makes connections. It may also have:
+
+    - ``origin(uri) -> str``, which checks a URI and gives the key that it is pooled under;
+    - ``multiplexed = True``, if one connection is likely to serve many borrowers.
+    """
+
+    def make_connection(self, uri: str) -> Connection[RawT]:
+        """Connect, closing whatever was opened on any ``BaseException``. May yield.
+
+        It runs in a greenlet of its own, and the pool owns the deadline.
+        """
+
+
+def origin_of(maker: ConnectionMaker[RawT], uri: str) -> str:
+    """Return the key that ``uri`` is pooled under."""
+    if not isinstance(uri, str):
+        raise TypeError(f"the URI must be a string, not {type(uri).__name__}")
+    key = maker.origin(uri) if hasattr(maker, "origin") else uri
+    if not isinstance(key, str):
+        raise TypeError(f"{type(maker).__name__}.origin() returned {key!r}, not a string")
+    return key
+
+
+def check_maker(maker: object) -> None:
+    if isinstance(maker, type) or not callable(getattr(maker, "make_connection", None)):
+        raise TypeError(f"the maker must be an object with make_connection(uri), not {maker!r}")

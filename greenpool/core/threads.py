@@ -1,0 +1,161 @@
+"""Sharing one pool's slots between the hubs of several native threads.
+
+A connection never moves between hubs; its slot does. Any hub may stop running at any time, so
+a hub in need relies on no other: it asks, but it also closes what the others are not using and
+takes back slots that they have held for too long.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from time import monotonic
+from typing import TYPE_CHECKING, Generic
+
+import gevent
+
+from greenpool.core.connection import RawT
+from greenpool.core.hubs import Alarm, has_ended, post
+
+if TYPE_CHECKING:
+    from greenpool.core.local_pool import LocalPool
+
+#: How often a hub in need looks again, and how long it stays in line without doing so.
+POLL = 0.02
+SILENCE = 0.5
+#: How long a connection must have been idle before a hub that has others may take its slot.
+UNUSED = 0.1
+
+MAKING_WAY = "needed by another thread"
+
+
+class Neighbours(Generic[RawT]):
+    """One hub's dealings with the others. With only one hub, it passes straight through."""
+
+    def __init__(self, local: LocalPool[RawT]) -> None:
+        self._local = local
+        self._commons = local.commons
+        self._alarm = Alarm(local.hub, local.serve)
+        self._scavenging = False
+
+    def take_slot(self, holder: object, due: float) -> bool:
+        """Take a slot for a connect, or else get in line for one."""
+        local, commons = self._local, self._commons
+        if len(commons.parts) == 1:
+            return commons.slots.take(holder, due)
+        if not local.queue.waiters:
+            return not commons.hungry and commons.slots.take(holder, due)
+        commons.hungry[local] = monotonic()
+        if self._neediest() is local and commons.slots.take(holder, due):
+            self.stop_asking()
+            return True
+        for other in self._others():
+            other.pressed = True
+        self._alarm.ring_within(POLL)
+        if not self._scavenging:
+            self._scavenging = True
+            gevent.spawn_raw(self._scavenge)
+        return False
+
+    def stop_asking(self) -> None:
+        if self._commons.hungry.pop(self._local, None) and self._commons.slots.free > 0:
+            self._nudge_neediest()
+
+    def need_a_slot(self) -> bool:
+        """Say whether a connection that has just been restored should make way."""
+        other = self._neediest()
+        return (
+            other is not None
+            and other is not self._local
+            and self._commons.slots.free <= 0
+            and _outranks(other, self._local)
+        )
+
+    def announce_free_slot(self) -> None:
+        """Let this hub, or a needier one, use a slot that was released. Safe from any thread."""
+        self._nudge_neediest()
+        if self._local.hub is gevent.get_hub():
+            self._local.connector.grow()
+
+    def bury_the_dead(self) -> None:
+        """Close what was left behind by threads that have ended."""
+        for other in self._others():
+            if has_ended(other.hub):
+                gevent.spawn_raw(self._bury, other)
+
+    def _bury(self, other: LocalPool[RawT]) -> None:
+        while free_one_slot(other, "its thread ended"):
+            pass
+        for attempt in list(other.connector.attempts):
+            self._commons.slots.release(attempt)
+            other.connector.attempts.pop(attempt, None)
+        for state in (*other.closing, *other.housekeeper.pinging):
+            state.expire("its thread ended")
+            other.remove(state)
+            self._commons.slots.release(state)
+        for attempt in list(self._commons.leak_set.attempts):
+            if attempt.hub is other.hub:
+                self._commons.leak_set.forget(attempt)
+        if not other.states:
+            self._commons.forget(other)
+
+    def _scavenge(self) -> None:
+        """Free one slot without the help of the hub that holds it. May yield."""
+        local, slots = self._local, self._commons.slots
+        try:
+            now = monotonic()
+            slots.release_overdue(now - SILENCE)
+            for other in self._others():
+                if slots.free > 0 or not local.queue.waiters or self._commons.inherited:
+                    break
+                spare_since = now if _outranks(local, other) else now - UNUSED
+                free_one_slot(other, MAKING_WAY, spare_since)
+        finally:
+            self._scavenging = False
+
+    def _others(self) -> list[LocalPool[RawT]]:
+        return [part for part in self._commons.parts if part is not self._local]
+
+    def _neediest(self) -> LocalPool[RawT] | None:
+        """Return the hub in line with the fewest slots, and of those the one longest in line."""
+        recently = monotonic() - SILENCE
+        line = [part for part, seen in self._commons.hungry.copy().items() if seen > recently]
+        return min(line, key=_share, default=None)
+
+    def _nudge_neediest(self) -> None:
+        if self._commons.hungry and (other := self._neediest()) is not None:
+            post(other.hub, other.serve)
+
+
+def free_one_slot(other: LocalPool[RawT], reason: str, idle_before: float = float("inf")) -> bool:
+    """Close one connection that a hub is not using, from any thread. May yield."""
+    for state in list(other.doomed):
+        other.close_now(state)
+        return True
+    strays = [
+        (watch, token, other.loans.out.get(watch)) for watch, token in list(other.loans.strays)
+    ]
+    ended = Counter(state for _, _, state in strays)
+    for watch, token, stray in strays:
+        if stray is not None and ended[stray] == stray.borrowers and stray in other.states:
+            if token is None:
+                other.loans.reclaim(watch)
+            for sibling, _, owner in strays:
+                if owner is stray:
+                    other.loans.out.pop(sibling, None)
+            other.remove(stray)
+            return True
+    for state in list(other.idle):
+        if state.idle_since <= idle_before and other.claim_idle(state):
+            state.expire(reason)
+            other.remove(state)
+            return True
+    return False
+
+
+def _share(part: LocalPool[RawT]) -> int:
+    return len(part.states) - len(part.doomed) + len(part.connector.attempts)
+
+
+def _outranks(needy: LocalPool[RawT], holder: LocalPool[RawT]) -> bool:
+    """A slot moves only to end starvation or to even things out, since each move reconnects."""
+    return _share(needy) == 0 or _share(needy) + 1 < _share(holder)

@@ -1,0 +1,109 @@
+"""Level 3: one loan."""
+
+from __future__ import annotations
+
+from traceback import StackSummary
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Generic
+from weakref import ref
+
+from greenpool.core.connection import Connection, RawT
+from greenpool.core.errors import InvalidToken
+from greenpool.core.state import ConnectionState
+
+if TYPE_CHECKING:
+    from greenpool.core.loans import Loans
+    from greenpool.core.uri_pool import URIPool
+
+
+class Token(Generic[RawT]):
+    """One loan of a connection. As a context manager, it restores itself on exit."""
+
+    # ``Loans`` fills these in: an ``__init__`` call would add a tenth to a warm borrow.
+    __slots__ = (
+        "__weakref__",
+        "_handling",
+        "_holder",
+        "_live",
+        "_loans",
+        "_pool",
+        "_raw",
+        "_since",
+        "_stack",
+        "_state",
+        "_watch",
+    )
+
+    _pool: URIPool[RawT]  # a pool with a loan out is never collected
+    _loans: Loans[RawT]
+    _state: ConnectionState[RawT]
+    _raw: RawT
+    _watch: ref[Token[RawT]]  # its key among the loans
+    _live: bool  # False while the connection's hooks begin or end the loan, and afterwards
+    _holder: Any  # the greenlet that borrowed it, or that is restoring it
+    _since: float  # when that began
+    _handling: BaseException | None  # already in flight at borrow, so not this loan's error
+    _stack: StackSummary  # set only under ``hold_warning``
+
+    @property
+    def raw(self) -> RawT:
+        """What the borrower uses. Raises :class:`InvalidToken` once the loan has ended."""
+        if not self._live:
+            raise InvalidToken("the token was restored: its connection may be someone else's now")
+        return self._raw
+
+    @property
+    def connection(self) -> Connection[RawT]:
+        """The maker's connection."""
+        return self._state.connection
+
+    @property
+    def state(self) -> ConnectionState[RawT]:
+        """The pool's record of the connection."""
+        return self._state
+
+    def __enter__(self) -> Token[RawT]:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._loans.end(self, error)
+
+    def __repr__(self) -> str:
+        return f"<Token {'on loan' if self._live else 'restored'} {self._state!r}>"
+
+
+class Lease(Generic[RawT]):
+    """What ``connection()`` returns: it borrows on entry, gives the raw object, and restores."""
+
+    __slots__ = ("_connect_timeout", "_pool", "_timeout", "_token")
+
+    def __init__(
+        self, pool: URIPool[RawT], timeout: float | None, connect_timeout: float | None
+    ) -> None:
+        self._pool = pool
+        self._timeout = timeout
+        self._connect_timeout = connect_timeout
+        self._token: Token[RawT] | None = None
+
+    def __enter__(self) -> RawT:
+        token = self._pool.borrow(timeout=self._timeout, connect_timeout=self._connect_timeout)
+        if self._token is not None:
+            self._pool.restore(token)
+            raise InvalidToken("this block is entered already: call connection() for each loan")
+        self._token = token
+        return token._raw
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        token, self._token = self._token, None
+        if token is not None:
+            token._loans.end(token, error)
