@@ -1,0 +1,1 @@
+"""Thin adapters for other libraries. Each needs the optional extra of the same name."""

@@ -1,0 +1,1 @@
+"""Bytes on one connection. Nothing here knows about pools."""

@@ -1,0 +1,82 @@
+"""A gevent socket that knows whether its last exchange was finished."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from gevent.socket import socket
+
+from greenpool.wire.tcp import set_user_timeout
+
+_SENDS = ("send", "sendall", "sendto", "sendmsg", "sendfile", "write")
+_READS = ("recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg", "recvmsg_into", "read")
+
+
+class Activity:
+    """What has been done with a socket."""
+
+    __slots__ = ("altered", "unanswered", "unfinished", "user_timeout")
+
+    def __init__(self) -> None:
+        #: Calls that are still blocked, or that failed or were interrupted.
+        self.unfinished = 0
+        #: Something was sent after the last read.
+        self.unanswered = False
+        #: Its timeout was changed.
+        self.altered = False
+        self.user_timeout = float("inf")
+
+
+def _track(method: Callable[..., Any], sends: bool) -> Callable[..., Any]:
+    def tracked(self: TrackedSocket, *args: Any, **kwargs: Any) -> Any:
+        activity = self.activity
+        activity.unanswered |= sends
+        activity.unfinished += 1
+        try:
+            result = method(self, *args, **kwargs)
+        except OSError:
+            if self.timeout == 0:  # "would block" is no failure, and a real one shows in a poll
+                activity.unfinished -= 1
+            raise
+        activity.unfinished -= 1
+        activity.unanswered = sends
+        return result
+
+    tracked.__name__ = method.__name__
+    tracked.__doc__ = method.__doc__
+    return tracked
+
+
+class TrackedSocket(socket):
+    """Records its I/O in ``activity``. A TLS variant derives from it through :func:`track_io`."""
+
+    if TYPE_CHECKING:
+        closed: bool
+
+        def pending(self) -> int: ...
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.activity = Activity()
+        super().__init__(*args, **kwargs)
+
+    def settimeout(self, howlong: float | None) -> None:
+        """Set the timeout for this loan. ``math.inf`` is the same as ``None``."""
+        seconds = float("inf") if howlong is None else howlong
+        super().settimeout(None if seconds == float("inf") else seconds)
+        self.activity.altered = True
+        if seconds > self.activity.user_timeout:
+            set_user_timeout(self, seconds)
+
+    def setblocking(self, flag: bool) -> None:
+        self.settimeout(None if flag else 0.0)
+
+
+def track_io(kind: type[TrackedSocket], base: type[socket]) -> None:
+    """Give ``kind`` a tracked version of each I/O method that ``base`` has."""
+    for name in (*_SENDS, *_READS):
+        if hasattr(base, name):
+            setattr(kind, name, _track(getattr(base, name), sends=name in _SENDS))
+
+
+track_io(TrackedSocket, socket)
