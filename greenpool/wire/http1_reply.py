@@ -1,0 +1,281 @@
+"""Reading HTTP/1 replies. llhttp checks every head and decodes chunks."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+from functools import partial
+from typing import Any
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+
+from greenpool.wire.channel import READ_SIZE, Channel
+from greenpool.wire.errors import BadReply
+from greenpool.wire.messages import Reply, body_too_large, head_too_large
+from greenpool.wire.tidy import tidy
+
+_find_blank_line = re.compile(rb"\n\r?\n").search
+_CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+_UNTIL_CLOSE = -1
+
+
+class HeadReader:
+    """Turns one connection's bytes into replies, a head at a time.
+
+    It and its parser refer to each other, so it must not hold the channel: an abandoned socket
+    would then stay open until the next collection.
+    """
+
+    __slots__ = ("_buffer", "_keep_alive", "_limit", "_parser", "_room", "_sloppy", "started")
+
+    def __init__(self, max_header_size: int) -> None:
+        self._limit = self._room = max_header_size
+        self._buffer = bytearray()
+        #: ``None`` when the last reply left it in the middle of a message.
+        self._parser: Any = None
+        self._keep_alive: bool | None = None
+        self._sloppy = False
+        #: Some of the awaited reply has arrived.
+        self.started = False
+
+    def feed(self, data: bytes, method: str, channel: Channel) -> Http1Reply | None:
+        """Take more bytes, and return the final reply once its head is whole."""
+        while True:
+            if not self._buffer:
+                self._room -= len(data)
+                data = data.lstrip(b"\r\n")  # left over from a miscounted body
+                self._room += len(data)
+            end = 0 if self._buffer else data.find(b"\r\n\r\n") + 4
+            head = data[:end]
+            if not (4 <= end <= self._room and self._accepts(head)):
+                end = self._gather(data)
+                if not end:
+                    return None
+                data = bytes(self._buffer)
+                self._buffer.clear()
+                head = self._check_slowly(data[:end])
+            status = self._parser.get_status_code()
+            if status >= 200 or status == 101:
+                break
+            self.started = True
+            self._room -= end
+            data = data[end:]
+        self._room = self._limit
+        self.started = False
+        reply = Http1Reply(channel, status, head, bool(self._keep_alive) and not self._sloppy)
+        rest = data[end:]
+        if reply.begin(method, rest, self._limit):
+            self._parser.feed_data(rest)  # llhttp steps over it, and is ready for the next head
+        else:
+            self._parser = None
+        return reply
+
+    def on_headers_complete(self) -> None:
+        self._keep_alive = self._parser.should_keep_alive()
+
+    def _accepts(self, head: bytes, *, lenient: bool = False) -> bool:
+        if self._parser is None:
+            self._parser = HttpResponseParser(self)
+            if lenient:
+                self._parser.set_dangerous_leniencies(lenient_headers=True)
+        self._keep_alive = None
+        try:
+            self._parser.feed_data(head)
+        except HttpParserUpgrade:
+            self._keep_alive = False
+        except HttpParserError:
+            self._keep_alive = None
+        if self._keep_alive is None or not head.startswith(b"HTTP/1."):
+            self._parser = None
+            return False
+        return True
+
+    def _gather(self, data: bytes) -> int:
+        """Add to a head that is partial or sloppy. Return where it ends, or 0 if it has not."""
+        buffer = self._buffer
+        searched = max(len(buffer) - 2, 0)
+        buffer += data
+        self.started |= bool(buffer)
+        if not b"HTTP/".startswith(buffer[:5]):
+            raise BadReply(f"not an HTTP reply: {bytes(buffer[:80])!r}")
+        blank = _find_blank_line(buffer, searched)
+        if (blank.end() if blank else len(buffer)) > self._room:
+            raise head_too_large(self._limit)
+        return blank.end() if blank else 0
+
+    def _check_slowly(self, head: bytes) -> bytes:
+        if not self._accepts(head):
+            head = tidy(head)
+            if not self._accepts(head, lenient=True):
+                raise BadReply(f"a malformed head: {head.splitlines()[0][:80]!r}")
+            self._sloppy = True
+        return head
+
+
+class Http1Reply(Reply):
+    """A reply and the framing of its body."""
+
+    __slots__ = ("_channel", "_chunks", "_left", "keep_alive")
+
+    def __init__(self, channel: Channel, status: int, head: bytes, keep_alive: bool) -> None:
+        self._channel = channel
+        self.status = status
+        self.head = text = head.decode("latin-1")
+        self.lowered = text.lower()
+        self.trailers = ""
+        #: Nothing so far stands against using the connection again.
+        self.keep_alive = keep_alive
+        self._chunks: _Chunks | None = None
+
+    def begin(self, method: str, data: bytes, max_trailer_size: int) -> bool:
+        """Settle the framing and take the first ``data``. True: that was exactly the body."""
+        lowered, status = self.lowered, self.status
+        start = lowered.find("\ncontent-length:") + 16
+        length = (
+            _length(lowered[start : lowered.index("\r", start)]) if start > 15 else _UNTIL_CLOSE
+        )
+        bodiless = status in (101, 204, 304) or method in ("HEAD", "CONNECT")
+        if bodiless and (method != "CONNECT" or status < 300):
+            self.pieces = []
+            self.complete = True
+            if data or status == 101 or method == "CONNECT" or (status == 204 and length > 0):
+                self.keep_alive = False
+            return False
+        if len(data) == length:
+            self.pieces = [data]
+            self.complete = True
+            return self.keep_alive
+        self.pieces = []
+        self.complete = False
+        self._left = length
+        codings = ",".join(self.values("transfer-encoding")).lower() if length < 0 else ""
+        if codings == "chunked":
+            self._chunks = _Chunks(self.pieces, max_trailer_size, sloppy=not self.keep_alive)
+            self.keep_alive &= not lowered.startswith("http/1.0")
+        elif codings not in ("", "identity"):
+            raise BadReply(f"unsupported Transfer-Encoding: {codings[:80]!r}")
+        elif length < 0:
+            self.keep_alive = False
+        if data:
+            self.feed(data)
+        return False
+
+    def feed(self, data: bytes) -> None:
+        """Take more of the body, or ``b""`` for the end of the connection."""
+        chunks = self._chunks
+        if chunks is not None:
+            if not data:
+                raise BadReply("the connection ended in the middle of a chunked body")
+            chunks.feed(data)
+            if chunks.done:
+                self.keep_alive &= not chunks.surplus
+                self.trailers = "".join(chunks.trailers)
+                self.complete = True
+                self._chunks = None
+        elif self._left == _UNTIL_CLOSE:
+            self.pieces.append(data)
+            self.complete = not data
+        elif not data:
+            raise self._cut_short()
+        else:
+            if len(data) > self._left:
+                data = data[: self._left]
+                self.keep_alive = False
+            self.pieces.append(data)
+            self._left -= len(data)
+            self.complete = not self._left
+
+    def receive(self, deadline: float) -> None:
+        self._channel.deadline = deadline
+        self.feed(self._channel.recv())
+
+    def read_all(self, limit: float = math.inf, deadline: float = math.inf) -> bytes:
+        if self.complete or self._left < 0:
+            return super().read_all(limit, deadline)
+        size = sum(map(len, self.pieces)) + self._left
+        if size > limit:
+            raise body_too_large(limit)
+        if not READ_SIZE < self._left < 1 << 30:  # too little to gain, or too much to trust
+            return super().read_all(limit, deadline)
+        self._channel.deadline = deadline
+        # Only a buffered reader can fill a new ``bytes`` in place, with no copy and no zeroing.
+        return io.BufferedReader(_Filler(self), 1).read(size)
+
+    def read_into(self, view: memoryview) -> int:
+        """Put the next of a counted body in ``view``, which has room for all of it. May yield."""
+        if self.pieces:
+            piece = self.pieces.pop(0)
+            view[: len(piece)] = piece
+            return len(piece)
+        count = self._channel.recv_into(view)
+        if not count:
+            raise self._cut_short()
+        self._left -= count
+        self.complete = not self._left
+        return count
+
+    def _cut_short(self) -> BadReply:
+        return BadReply(f"the connection ended with {self._left} bytes of the body to come")
+
+
+def _length(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:  # thousands of digits
+        raise BadReply("unusable Content-Length") from None
+
+
+class _Filler(io.RawIOBase):
+    def __init__(self, reply: Http1Reply) -> None:
+        self.readinto = reply.read_into  # type: ignore[assignment, method-assign]
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return 0
+
+
+class _Chunks:
+    """Decodes one chunked body into ``pieces``."""
+
+    def __init__(self, pieces: list[bytes], limit: int, *, sloppy: bool) -> None:
+        self._pieces = pieces
+        self._limit = limit
+        self._overhead = 0
+        self.trailers: list[str] = []
+        self.done = self.surplus = False
+        self.on_body = pieces.append
+        self.on_chunk_complete = partial(pieces.append, b"")
+        self._parser = HttpResponseParser(self)
+        self._parser.set_dangerous_leniencies(
+            lenient_spaces_after_chunk_size=True, lenient_optional_cr_before_lf=sloppy
+        )
+        self._parser.feed_data(_CHUNKED_HEAD)
+        self.trailers.clear()
+
+    def feed(self, data: bytes) -> None:
+        count = len(self._pieces)
+        try:
+            self._parser.feed_data(data)
+        except (HttpParserError, HttpParserUpgrade) as error:
+            if not self.done:
+                raise BadReply(f"a malformed chunked body: {error}") from None
+            self.surplus = True
+        # Trailers and chunk extensions could go on for ever without giving any of the body.
+        self._overhead = 0 if len(self._pieces) > count else self._overhead + len(data)
+        if self._overhead > self._limit:
+            raise head_too_large(self._limit)
+        if self.done:
+            del self._parser  # it refers back to this object
+
+    def on_message_begin(self) -> None:
+        if self.done:
+            raise BadReply("a reply that nobody asked for")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.trailers.append(f"{name.decode('latin-1')}: {value.decode('latin-1')}\r\n")
+
+    def on_message_complete(self) -> None:
+        self.done = True

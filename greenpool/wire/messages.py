@@ -1,0 +1,173 @@
+"""Requests and replies as every version of HTTP sees them.
+
+Header fields travel as text, one ``"Name: value\\r\\n"`` per field, each character one byte.
+That is what HTTP/1.1 sends, and it lets a field that nobody asks for cost nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Protocol
+
+from greenpool.wire.errors import TooLarge
+
+#: The default limit on a reply's head, interim replies included, and on its trailers.
+MAX_HEADER_SIZE = 256 * 1024
+
+#: Methods that can be sent twice without harm (RFC 9110, section 9.2.2).
+IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
+
+Body = bytes | Iterable[bytes | memoryview] | None
+
+_is_token = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
+_find_unsendable = re.compile(r"[^\x01-\x09\x0b\x0c\x0e-\xff]").search
+
+
+@lru_cache(maxsize=1024)
+def token(text: str | bytes, what: str = "header name") -> str:
+    """Return a method or a field's name as text, if it is a legal one."""
+    if isinstance(text, bytes):
+        text = text.decode("latin-1")
+    if not isinstance(text, str) or not _is_token(text):
+        raise ValueError(f"{text!r} is not a legal {what}")
+    return text
+
+
+def field_line(name: str | bytes, value: object) -> str:
+    """Return one field as text. The error never shows the value, which may be a secret."""
+    if type(value) is not str:
+        value = _as_text(name, value)
+    if not (value.isascii() and value.isprintable()) and (bad := _find_unsendable(value)):
+        raise ValueError(f"header {name!r} cannot hold {bad[0]!r}: encode the value first")
+    return f"{token(name)}: {value}\r\n"
+
+
+def _as_text(name: str | bytes, value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode("latin-1")
+    if isinstance(value, str):
+        return str.__str__(value)  # an enum member's text, not its name
+    if isinstance(value, (int, float)):
+        return str(value)
+    raise TypeError(f"header {name!r} must be text, not {type(value).__name__}")
+
+
+def split_fields(text: str) -> list[tuple[str, str]]:
+    """Return the names and values in checked text."""
+    lines = (line.partition(":") for line in text.split("\r\n") if line)
+    return [(name, value.strip(" \t")) for name, _, value in lines]
+
+
+def declared_length(line: str) -> int:
+    """Return the number in a ``Content-Length`` field of the caller's."""
+    value = line.partition(":")[2].strip()
+    if not (value.isascii() and value.isdigit()):
+        raise ValueError(f"Content-Length must be a whole number, not {value!r}")
+    return int(value)
+
+
+def measured(
+    body: Iterable[bytes | memoryview], length: int | None
+) -> Iterator[bytes | memoryview]:
+    """Give a body's non-empty pieces. Surplus bytes would be taken for the next request."""
+    left = math.inf if length is None else length
+    for piece in body:
+        left -= len(piece)
+        if left < 0:
+            raise ValueError(f"the body is longer than its Content-Length, {length}")
+        if piece:
+            yield piece
+    if length is not None and left:
+        raise ValueError(f"the body is {left} bytes short of its Content-Length, {length}")
+
+
+class Reply:
+    """A reply whose head has arrived. Once ``complete``, it no longer touches its connection."""
+
+    __slots__ = ("complete", "head", "lowered", "pieces", "status", "trailers")
+
+    status: int
+    #: The status line and the fields, and the same in lower case for searching.
+    head: str
+    lowered: str
+    #: What has arrived of the body and has not been read. An empty piece ends a chunk.
+    pieces: list[bytes]
+    #: The whole body has arrived.
+    complete: bool
+    trailers: str
+
+    @property
+    def version(self) -> str:
+        return self.head.partition(" ")[0]
+
+    @property
+    def reason(self) -> str:
+        return "".join(self.head.partition("\r\n")[0].split(" ", 2)[2:]).strip()
+
+    def fields(self) -> list[tuple[str, str]]:
+        return split_fields(self.head.partition("\r\n")[2])
+
+    def values(self, name: str) -> list[str]:
+        """Return each value of the field ``name``, which is in lower case."""
+        marker = f"\n{name}:"
+        found, end = [], 0
+        while (start := self.lowered.find(marker, end)) >= 0:
+            end = self.head.index("\r", start)
+            found.append(self.head[start + len(marker) : end].strip(" \t"))
+        return found
+
+    def receive(self, deadline: float) -> None:
+        """Wait for more of a body that is not complete. Yields."""
+        raise NotImplementedError
+
+    def read(self, deadline: float = math.inf) -> bytes:
+        """Return the next of the body, or ``b""`` at its end. May yield."""
+        while True:
+            data = b"".join(self.pieces)
+            self.pieces.clear()
+            if data or self.complete:
+                return data
+            self.receive(deadline)
+
+    def read_all(self, limit: float = math.inf, deadline: float = math.inf) -> bytes:
+        """Return the rest of the body. May yield."""
+        parts = []
+        size = 0
+        while data := self.read(deadline):
+            size += len(data)
+            if size > limit:
+                raise body_too_large(limit)
+            parts.append(data)
+        return b"".join(parts)
+
+
+def body_too_large(limit: float) -> TooLarge:
+    return TooLarge(f"the body is over max_body_size, {limit} bytes: raise that, or stream it")
+
+
+def head_too_large(limit: float) -> TooLarge:
+    return TooLarge(f"the headers are over max_header_size, {limit} bytes")
+
+
+class Exchange(Protocol):
+    """Carries one request and its reply at a time."""
+
+    def set_timeout(self, seconds: float) -> None:
+        """Bound each wait, until the loan ends."""
+
+    def send(
+        self, method: str, target: str, fields: str, body: Body, length: int | None, deadline: float
+    ) -> None:
+        """Send a request. May yield.
+
+        ``fields`` has ``Host`` but no framing. ``length`` is that of an iterable body, if known.
+        """
+
+    def receive(self) -> Reply:
+        """Wait for the final reply's head. Yields."""
+
+    def abort(self) -> None:
+        """Give up on the exchange, failing whoever is waiting on it."""
