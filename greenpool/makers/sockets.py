@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from gevent.socket import socket
 
@@ -61,14 +61,19 @@ class SocketConnection(Connection[socket]):
 
 
 class TLSSocketConnection(SocketConnection):
+    """The same under TLS, where something to read may be only a session ticket."""
+
+    _clean = True
+
     def is_open(self) -> bool:
-        if self.raw.pending():
+        if not self._clean or self.raw.pending():
             return False
         if not self._readable():
             return True
         from greenpool.wire.tls import holds_no_data
 
-        return holds_no_data(self.raw)
+        self._clean = holds_no_data(self.raw)  # remembered, since asking uses up the evidence
+        return self._clean
 
 
 class SocketMaker:
@@ -86,8 +91,11 @@ class SocketMaker:
         on_connect: Callable[[socket], object] | None = None,
         expect_reply: bool = True,
     ) -> None:
-        if ssl_context is not None and not hasattr(ssl_context, "wrap_socket"):
-            raise TypeError(f"ssl_context must be an SSLContext, not {ssl_context!r}")
+        if ssl_context is not None:
+            from greenpool.wire.tls import ANY_CONTEXT
+
+            if not isinstance(ssl_context, ANY_CONTEXT):
+                raise TypeError(f"ssl_context must be an SSLContext, not {ssl_context!r}")
         if on_connect is not None and not callable(on_connect):
             raise TypeError(f"on_connect must be callable, not {on_connect!r}")
         self._ssl_context = ssl_context
@@ -96,14 +104,16 @@ class SocketMaker:
         self._expect_reply = expect_reply
 
     def origin(self, uri: str) -> str:
+        """Check ``uri``, and return it in its one spelling."""
         scheme, host, port = _parse(uri)
-        if scheme == "tcp" and self._ssl_context is not None:
+        if scheme != "tls" and self._ssl_context is not None:
             raise ValueError(f"ssl_context was given, but {uri!r} is not a tls:// URI")
         if scheme == "unix":
-            return f"unix://{host}"
+            return f"unix://{quote(host)}"
         return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     def make_connection(self, uri: str) -> SocketConnection:
+        """Connect, start TLS and run ``on_connect``. Yields."""
         scheme, host, port = _parse(uri)
         kind = SocketConnection
         if scheme == "unix":
@@ -144,16 +154,18 @@ def _parse(uri: str) -> _Address:
         raise ValueError(f"{shown} has a malformed host or port") from None
     if parts.scheme not in ("tcp", "tls", "unix"):
         raise ValueError(f"{shown} must begin with tcp://, tls:// or unix://")
-    if parts.scheme == "unix":
-        if not (path := unquote(parts.netloc + parts.path)):
-            raise ValueError(f"{shown} has no path")
-        return _Address("unix", path, 0)
     if "@" in parts.netloc:
         raise ValueError(
             f"{shown} had credentials, which a socket cannot use: log in with on_connect"
         )
+    if parts.query or parts.fragment:
+        raise ValueError(f"{shown} has a query or fragment, which a socket cannot use")
+    if parts.scheme == "unix":
+        if not (path := unquote(parts.netloc + parts.path)):
+            raise ValueError(f"{shown} has no path")
+        return _Address("unix", path, 0)
     if not parts.hostname or not port:
         raise ValueError(f"{shown} has no {'port' if parts.hostname else 'host'}")
-    if parts.path.strip("/") or parts.query:
-        raise ValueError(f"{shown} has a path or query, which a socket cannot use")
+    if parts.path.strip("/"):
+        raise ValueError(f"{shown} has a path, which a socket cannot use")
     return _Address(parts.scheme, parts.hostname, port)

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gevent import select as cooperative
+from gevent import sleep
 from gevent.monkey import get_original
 from gevent.socket import socket
 
@@ -98,8 +99,13 @@ def connect_unix(path: str, kind: type[SocketT]) -> SocketT:
     """Connect to a Unix socket. Yields, with no time limit."""
     sock = keep_from_children(kind(_socket.AF_UNIX, _socket.SOCK_STREAM))
     try:
+        # A full backlog gives nothing to wait on, and gevent's own ``connect`` would spin.
+        sock.setblocking(False)
+        while (code := sock.connect_ex(path)) == errno.EAGAIN:
+            sleep(0.01)
+        if code:
+            raise OSError(code, os.strerror(code))
         sock.setblocking(True)
-        sock.connect(path)
     except BaseException:
         sock.close()
         raise
@@ -156,3 +162,4 @@ def hang_up(sock: socket) -> None:
     except OSError:
         pass
     sock.close()
+    sock._real_close()  # type: ignore[attr-defined]

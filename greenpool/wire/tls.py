@@ -139,5 +139,9 @@ def holds_no_data(sock: Any) -> bool:
 class TrackedSSLSocket(TrackedSocket, gevent.ssl.SSLSocket):
     """A TLS socket that records its I/O."""
 
+    def unwrap(self) -> Any:
+        self.activity.unfinished += 1  # or the next borrower would send in clear text
+        return super().unwrap()
+
 
 track_io(TrackedSSLSocket, gevent.ssl.SSLSocket)

@@ -19,7 +19,7 @@ class Activity:
     __slots__ = ("altered", "unanswered", "unfinished", "user_timeout")
 
     def __init__(self) -> None:
-        #: Calls that are still blocked, or that failed or were interrupted.
+        #: Calls that are still blocked, that failed or were interrupted, or that ended the stream.
         self.unfinished = 0
         #: Something was sent after the last read.
         self.unanswered = False
@@ -36,11 +36,14 @@ def _track(method: Callable[..., Any], sends: bool) -> Callable[..., Any]:
         try:
             result = method(self, *args, **kwargs)
         except OSError:
-            if self.timeout == 0:  # "would block" is no failure, and a real one shows in a poll
+            # A read that would block is no failure, and a real one shows in a poll. A send
+            # may have left half a message behind.
+            if self.timeout == 0 and not sends:
                 activity.unfinished -= 1
             raise
         activity.unfinished -= 1
-        activity.unanswered = sends
+        if sends or result:
+            activity.unanswered = sends
         return result
 
     tracked.__name__ = method.__name__
@@ -70,6 +73,10 @@ class TrackedSocket(socket):
 
     def setblocking(self, flag: bool) -> None:
         self.settimeout(None if flag else 0.0)
+
+    def shutdown(self, how: int) -> None:
+        self.activity.unfinished += 1
+        super().shutdown(how)
 
 
 def track_io(kind: type[TrackedSocket], base: type[socket]) -> None:
