@@ -53,7 +53,8 @@ class Channel:
 
     def __init__(self, sock: Any, timeout: float) -> None:
         #: The gevent socket: the outer one, if TLS runs inside a proxy's TLS.
-        self.sock = outer = sock.socket if isinstance(sock, SSLTransport) else sock
+        self.sock: Any = getattr(sock, "socket", sock)
+        outer = self.sock
         self.timeout = self._base_timeout = timeout
         self.deadline = math.inf
         self.closed = False
@@ -135,7 +136,7 @@ class Channel:
         """Close it, and fail whoever is waiting on it."""
         self.closed = True
         # OpenSSL keeps the descriptor's number, which will soon be some other socket's.
-        self._recv = self._recv_into = self._send = _closed  # type: ignore[assignment]
+        self._recv = self._recv_into = self._send = _closed
         tcp.hang_up(self.sock)
 
     def _wait(self, event: Any, other: Any) -> bool:

@@ -18,6 +18,7 @@ __all__ = ["ACCEPT_ENCODING", "decoded"]
 _INPUT = 128 * 1024
 _OUTPUT = 1024 * 1024
 _MAX_LAYERS = 5
+_ERRORS: tuple[type[Exception], ...] = (*HTTPResponse.DECODER_ERROR_CLASSES, DecodeError)
 
 
 def decoded(pieces: Iterable[bytes], encodings: list[str]) -> Iterable[bytes]:
@@ -42,7 +43,7 @@ def _undo(name: str, pieces: Iterable[bytes]) -> Iterator[bytes]:
             while True:
                 try:
                     output = decoder.decompress(data, _OUTPUT)
-                except (*HTTPResponse.DECODER_ERROR_CLASSES, DecodeError) as error:
+                except _ERRORS as error:
                     raise BadReply(f"the body is not valid {name}: {error}") from None
                 if output:
                     yield output

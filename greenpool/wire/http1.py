@@ -81,7 +81,7 @@ class Http1:
             head = self.begin(method, target, f"{fields}{framing}\r\n", deadline)
             pieces = measured(body, length)  # type: ignore[arg-type]
             if length is None:
-                pieces = (b"%x\r\n%b\r\n" % (len(piece), piece) for piece in pieces)
+                pieces = (b"".join((b"%x\r\n" % len(piece), piece, b"\r\n")) for piece in pieces)
             whole = self.write(head) and all(map(self.write, pieces))
             whole = whole and (length is not None or self.write(b"0\r\n\r\n"))
         self.sent = whole and not ("lose" in fields and _asks_to_close(fields))
@@ -100,7 +100,7 @@ class Http1:
         return head
 
     def write(self, data: bytes | memoryview) -> bool:
-        """Send all of ``data``. False: the server wants no more, and may have said why. May yield."""
+        """Send all of ``data``. False: the server wants no more of it. May yield."""
         channel = self.channel
         try:
             while (count := channel.send_nowait(data)) < len(data):

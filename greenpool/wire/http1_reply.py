@@ -42,10 +42,6 @@ class HeadReader:
     def feed(self, data: bytes, method: str, channel: Channel) -> Http1Reply | None:
         """Take more bytes, and return the final reply once its head is whole."""
         while True:
-            if not self._buffer:
-                self._room -= len(data)
-                data = data.lstrip(b"\r\n")  # left over from a miscounted body
-                self._room += len(data)
             end = 0 if self._buffer else data.find(b"\r\n\r\n") + 4
             head = data[:end]
             if not (4 <= end <= self._room and self._accepts(head)):
@@ -94,6 +90,10 @@ class HeadReader:
     def _gather(self, data: bytes) -> int:
         """Add to a head that is partial or sloppy. Return where it ends, or 0 if it has not."""
         buffer = self._buffer
+        if not buffer:  # line ends may be left over from a miscounted body
+            stripped = data.lstrip(b"\r\n")
+            self._room -= len(data) - len(stripped)
+            data = stripped
         searched = max(len(buffer) - 2, 0)
         buffer += data
         self.started |= bool(buffer)

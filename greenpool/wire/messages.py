@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Protocol
 
 from greenpool.wire.errors import TooLarge
@@ -134,14 +134,25 @@ class Reply:
 
     def read_all(self, limit: float = math.inf, deadline: float = math.inf) -> bytes:
         """Return the rest of the body. May yield."""
-        parts = []
-        size = 0
-        while data := self.read(deadline):
-            size += len(data)
-            if size > limit:
-                raise body_too_large(limit)
-            parts.append(data)
-        return b"".join(parts)
+        if not self.complete:
+            return join_within(iter(partial(self.read, deadline), b""), limit)
+        data = b"".join(self.pieces)
+        self.pieces = []
+        if len(data) > limit:
+            raise body_too_large(limit)
+        return data
+
+
+def join_within(pieces: Iterable[bytes], limit: float) -> bytes:
+    """Join a body, refusing it as soon as it passes ``limit``."""
+    parts = []
+    size = 0
+    for piece in pieces:
+        size += len(piece)
+        if size > limit:
+            raise body_too_large(limit)
+        parts.append(piece)
+    return b"".join(parts)
 
 
 def body_too_large(limit: float) -> TooLarge:

@@ -15,7 +15,7 @@ _AS_SPACES = bytes.maketrans(b"\r\0", b"  ")
 
 
 def tidy(head: bytes) -> bytes:
-    """Mend line ends, folding, spacing and repeated framing. Lines that are no field are dropped."""
+    """Mend line ends, folding, spacing and repeated framing. Drop lines that are no field."""
     first, *lines = (line.rstrip(b"\r").translate(_AS_SPACES) for line in head.split(b"\n"))
     status = _STATUS_LINE.fullmatch(first)
     if status is None:

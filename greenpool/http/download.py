@@ -1,0 +1,98 @@
+"""The body of a streamed response, and the loan that it holds until that has arrived."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any
+
+from greenpool.core.token import Token
+from greenpool.http.errors import FAILURES, TransferError, translate
+from greenpool.wire.decoding import decoded
+from greenpool.wire.messages import Reply, join_within
+
+
+class _Source:
+    """The body as it comes off the wire.
+
+    Nothing that it holds refers back to the response, so a dropped response frees the token at
+    once, with no wait for the collector.
+    """
+
+    def __init__(self, reply: Reply, token: Token[Any], timeout: float) -> None:
+        self._reply = reply
+        self._token: Token[Any] | None = token
+        self._timeout = timeout
+
+    def read(self) -> bytes:
+        data = self._reply.read(monotonic() + self._timeout)
+        if self._reply.complete:
+            self.release()
+        return data
+
+    def release(self) -> None:
+        token, self._token = self._token, None
+        if token is not None:
+            token.__exit__(None, None, None)
+
+
+class Download:
+    """Reads a body on demand. Each read has the call's whole timeout."""
+
+    def __init__(
+        self, reply: Reply, token: Token[Any], origin: str, timeout: float, max_body_size: float
+    ) -> None:
+        self.max_body_size = max_body_size
+        self._origin = origin
+        self._source = _Source(reply, token, timeout)
+        self._pieces: Iterator[bytes] = iter(
+            decoded(iter(self._source.read, b""), reply.values("content-encoding"))
+        )
+        self._piece = b""
+        self._offset = 0
+        self._started = self._ended = False
+        #: Why the rest of the body cannot be had.
+        self._lost: str | None = None
+        if reply.complete:
+            self._source.release()
+
+    def read(self, size: int | None = None) -> bytes:
+        """Return the next of the body, or ``b""`` at its end. May yield."""
+        self._started = True
+        if self._offset >= len(self._piece):
+            self._piece, self._offset = self._next(), 0
+        start = self._offset
+        self._offset = start + size if size else len(self._piece)
+        return self._piece[start : self._offset]
+
+    def read_all(self) -> bytes:
+        """Return the whole body. May yield."""
+        if self._started:
+            raise TransferError(self._lost or "the body was streamed already", self._origin, "body")
+        try:
+            return join_within(iter(self.read, b""), self.max_body_size)
+        except FAILURES as error:
+            self._give_up(str(error))
+            raise translate(error, self._origin, "body")  # noqa: B904
+
+    def close(self) -> None:
+        self._give_up("the response was closed before its body was read")
+
+    def _next(self) -> bytes:
+        if self._ended:
+            return b""
+        if self._lost is not None:
+            raise TransferError(self._lost, self._origin, "body")
+        try:
+            piece = next(self._pieces, b"")
+        except BaseException as error:
+            self._give_up("an earlier read of the body failed or was interrupted")
+            if isinstance(error, FAILURES):
+                raise translate(error, self._origin, "body")  # noqa: B904
+            raise
+        self._ended = not piece
+        return piece
+
+    def _give_up(self, reason: str) -> None:
+        self._lost = self._lost or reason
+        self._source.release()

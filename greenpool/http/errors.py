@@ -1,0 +1,88 @@
+"""The errors that a :class:`~greenpool.http.Client` raises."""
+
+from __future__ import annotations
+
+from http.client import HTTPException
+from typing import TYPE_CHECKING, Literal
+
+from greenpool.core.errors import ConnectError, PoolClosed, PoolError, PoolFull
+from greenpool.wire.errors import TooLarge
+
+if TYPE_CHECKING:
+    from greenpool.http.response import Response
+
+Phase = Literal["prepare", "queue", "connect", "send", "headers", "body", "redirect", "status"]
+
+#: What the pool and the wire raise when a call fails through no fault of the program.
+FAILURES = (OSError, HTTPException, PoolError)
+
+
+class RequestError(Exception):
+    """The base of the family. ``origin`` and ``phase`` say where and when the call failed."""
+
+    def __init__(self, message: str, origin: str = "", phase: Phase = "prepare") -> None:
+        Exception.__init__(self, message)
+        self.origin = origin
+        self.phase = phase
+
+    def __str__(self) -> str:
+        return f"{self.origin} ({self.phase}): {self.args[0]}" if self.origin else str(self.args[0])
+
+
+class InvalidRequest(RequestError, ValueError):
+    """The call's arguments make no valid request."""
+
+
+class RequestTimeout(RequestError, TimeoutError):
+    """The call ran out of time, or its connect did."""
+
+
+class ConnectFailed(RequestError, ConnectError):
+    """No connection could be made, so nothing was sent. The ``__cause__`` says why."""
+
+
+class ClientFull(RequestError, PoolFull):
+    """``max_waiters`` calls are queued already."""
+
+
+class ClientClosed(RequestError, PoolClosed):
+    """The client was closed."""
+
+
+class TransferError(RequestError):
+    """The connection broke, or the reply was malformed or cut short."""
+
+
+class LimitExceeded(RequestError):
+    """The reply passed one of the client's limits."""
+
+
+class TooManyRedirects(LimitExceeded):
+    """There were more than ``max_redirects``."""
+
+
+class HTTPError(RequestError):
+    """From ``raise_for_status()``: the status was 400 or above."""
+
+    response: Response
+
+
+def translate(error: BaseException, origin: str, phase: Phase) -> RequestError:
+    """Return the member of the family that stands for one of ``FAILURES``, with its cause set."""
+    if isinstance(error, RequestError):
+        return error
+    kind: type[RequestError] = TransferError
+    cause = error
+    if isinstance(error, ConnectError):
+        kind, phase, cause = ConnectFailed, "connect", error.__cause__ or error
+    elif isinstance(error, PoolFull):
+        kind = ClientFull
+    elif isinstance(error, PoolClosed):
+        kind = ClientClosed
+    elif isinstance(error, TooLarge):
+        kind = LimitExceeded
+    if isinstance(error, TimeoutError):
+        kind = RequestTimeout
+    failure = kind(str(error).removeprefix(f"{origin}: ") or type(error).__name__, origin, phase)
+    failure.__cause__ = cause
+    return failure
