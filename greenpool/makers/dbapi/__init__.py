@@ -1,0 +1,9 @@
+"""Database connections, from any PEP 249 driver.
+
+What is particular to a driver stands in the module that is named after it.
+"""
+
+from greenpool.makers.dbapi.connection import DBAPIConnection, set_read_timeout
+from greenpool.makers.dbapi.maker import DBAPIMaker, transaction
+
+__all__ = ["DBAPIConnection", "DBAPIMaker", "set_read_timeout", "transaction"]

@@ -1,0 +1,90 @@
+"""The maker, and the block that commits."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, TypeVar
+
+from greenpool.core.options import check_seconds
+from greenpool.core.uri_pool import URIPool
+from greenpool.makers.dbapi.connection import DBAPIConnection, OtherConnection, ServerConnection
+from greenpool.makers.dbapi.hooks import connecting
+
+RawT = TypeVar("RawT")
+
+#: Each has a module here, which hooks the driver on import and defines ``DriverConnection``.
+_DRIVERS = ("psycopg", "psycopg2", "pymysql")
+
+
+class DBAPIMaker:
+    """Makes database connections by calling ``connect()``. The pool's URI is only a label.
+
+    ``read_timeout`` bounds each wait for the server, on PyMySQL, psycopg and psycopg2.
+    """
+
+    def __init__(self, connect: Callable[[], Any], *, read_timeout: float = 60) -> None:
+        if not callable(connect) or hasattr(connect, "rollback"):
+            raise TypeError(
+                "connect must be a function that opens a new connection, such as"
+                f" lambda: psycopg.connect(url), not a {type(connect).__name__}"
+            )
+        self._connect = connect
+        self._read_timeout = check_seconds("read_timeout", read_timeout)
+
+    def make_connection(self, uri: str) -> DBAPIConnection:
+        connection = open_connection(self._connect, self._read_timeout)
+        try:
+            connection.remember_settings()
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+
+def open_connection(connect: Callable[[], Any], read_timeout: float) -> DBAPIConnection:
+    """Call ``connect``, with its driver made to cooperate, and take charge of it. Yields."""
+    hooked = _hook_drivers()
+    with connecting():
+        raw = connect()
+    if not (hasattr(raw, "rollback") and hasattr(raw, "close")):
+        raise TypeError(f"connect() returned a {type(raw).__name__}, not a PEP 249 connection")
+    if DBAPIConnection.of(raw) is not None:
+        raise ValueError("connect() returned a connection that is pooled already, not a new one")
+    try:
+        kind = next((kind for kind in _hook_drivers() if isinstance(raw, kind.raw_type)), None)
+        if kind is None:
+            return OtherConnection(raw)
+        if kind in hooked:
+            return kind(raw, read_timeout)
+    except BaseException:
+        raw.close()
+        raise
+    raw.close()  # ``connect`` itself imported the driver, so this one was made without the hooks
+    return open_connection(connect, read_timeout)
+
+
+def _hook_drivers() -> list[type[ServerConnection]]:
+    """Hook each driver that the program has imported, and import none that it has not."""
+    names = [name for name in _DRIVERS if sys.modules.get(name)]
+    return [import_module(f"{__package__}.{name}").DriverConnection for name in names]
+
+
+@contextmanager
+def transaction(pool: URIPool[RawT], *, timeout: float | None = None) -> Iterator[RawT]:
+    """Borrow a connection for one transaction, and commit if the block ends well. Yields.
+
+    The block is one transaction even if the connection is set to autocommit. ``timeout`` bounds
+    the borrow.
+    """
+    if not isinstance(pool, URIPool):
+        raise TypeError(f"transaction() needs a URIPool, or a router's pool_for(), not {pool!r}")
+    with pool.borrow(timeout=timeout) as token:
+        connection = token.connection
+        if not isinstance(connection, DBAPIConnection):
+            raise TypeError(f"transaction() needs a pool made with DBAPIMaker, not {pool!r}")
+        connection.begin()
+        yield token.raw
+        connection.commit()

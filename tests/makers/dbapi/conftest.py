@@ -1,0 +1,25 @@
+from contextlib import ExitStack
+
+import pytest
+
+from greenpool import URIPool
+from greenpool.makers import DBAPIMaker
+from greenpool.testing import FaultProxy
+
+
+@pytest.fixture
+def make_pool(driver):
+    """Makes pools of one connection, by default, so that each borrower follows the last."""
+    with ExitStack() as pools:
+
+        def make(connect=driver.connect, *, read_timeout=60, max_size=1, **options):
+            maker = DBAPIMaker(connect, read_timeout=read_timeout)
+            return pools.enter_context(URIPool("app", maker, max_size=max_size, **options))
+
+        yield make
+
+
+@pytest.fixture
+def proxy(driver):
+    with FaultProxy(driver.server.host, driver.server.port) as proxy:
+        yield proxy

@@ -1,0 +1,101 @@
+"""Any other PEP 249 driver, and mistakes in using the maker."""
+
+import sqlite3
+
+import pytest
+
+from greenpool import ConnectError, ConnectionPool, URIPool
+from greenpool.makers import DBAPIMaker, SocketMaker, transaction
+from greenpool.makers.dbapi import set_read_timeout
+from tests.drivers import run
+from tests.support import run_python
+
+
+@pytest.fixture(params=["DEFERRED", None], ids=["implicit", "autocommit"])
+def pool(request, tmp_path):
+    maker = DBAPIMaker(lambda: sqlite3.connect(tmp_path / "db", isolation_level=request.param))
+    with URIPool("sqlite", maker, max_size=1) as pool:
+        with transaction(pool) as connection:
+            run(connection, "CREATE TABLE numbers (n integer PRIMARY KEY)")
+        yield pool
+
+
+def test_a_transaction_is_all_or_nothing(pool):
+    with pytest.raises(sqlite3.IntegrityError), transaction(pool) as connection:
+        run(connection, "INSERT INTO numbers VALUES (1)")
+        run(connection, "INSERT INTO numbers VALUES (1)")
+    with transaction(pool) as connection:
+        run(connection, "INSERT INTO numbers VALUES (2)")
+    assert pool.stats().created == 1
+    pool.retire_all()
+    with pool.connection() as connection:
+        assert run(connection, "SELECT sum(n) FROM numbers") == 2
+
+
+def test_the_isolation_level_is_put_back(pool):
+    with pool.connection() as connection:
+        before, connection.isolation_level = connection.isolation_level, "EXCLUSIVE"
+    with pool.connection() as connection:
+        assert connection.isolation_level == before
+
+
+def test_a_connection_that_cannot_roll_back_is_replaced(pool):
+    with pool.connection() as connection:
+        connection.close()
+    with pool.connection() as connection:
+        assert run(connection, "SELECT 7") == 7
+
+
+def test_a_read_timeout_that_cannot_be_enforced_is_refused(pool):
+    with pool.connection() as connection, pytest.raises(TypeError, match="PyMySQL, psycopg"):
+        set_read_timeout(connection, 5)
+
+
+def test_a_child_that_exits_does_not_undo_its_parents_transaction(tmp_path):
+    source = """
+        import os, sqlite3, sys
+        from greenpool import URIPool
+        from greenpool.makers import DBAPIMaker
+
+        pool = URIPool("sqlite", DBAPIMaker(lambda: sqlite3.connect(sys.argv[1])))
+        token = pool.borrow()
+        token.raw.execute("CREATE TABLE numbers (n)")
+        token.raw.execute("INSERT INTO numbers VALUES (7)")
+        if not os.fork():
+            pool.restore(token)
+            del token, pool
+            sys.exit(0)
+        os.wait()
+        token.raw.commit()
+        print(sqlite3.connect(sys.argv[1]).execute("SELECT n FROM numbers").fetchall())
+    """
+    assert run_python(source, tmp_path / "db") == "[(7,)]\n"
+
+
+def test_the_maker_wants_a_function_and_a_usable_timeout():
+    for wrong in ("postgresql://app:secret@db/app", sqlite3.connect(":memory:")):
+        with pytest.raises(TypeError, match="must be a function") as caught:
+            DBAPIMaker(wrong)
+        assert "secret" not in str(caught.value)
+    with pytest.raises(ValueError, match="read_timeout"):
+        DBAPIMaker(sqlite3.connect, read_timeout=0)
+
+
+def test_connect_must_return_a_new_connection():
+    with pytest.raises(ConnectError, match="NoneType, not a PEP 249 connection"):
+        URIPool("sqlite", DBAPIMaker(lambda: None)).borrow()
+    only = sqlite3.connect(":memory:")
+    maker = DBAPIMaker(lambda: only)
+    with URIPool("one", maker).borrow(), pytest.raises(ConnectError, match="pooled already"):
+        URIPool("two", maker).borrow()
+
+
+def test_transaction_says_what_kind_of_pool_it_needs(redis):
+    with pytest.raises(TypeError, match="pool_for"), transaction(ConnectionPool(SocketMaker())):
+        pass
+    with (
+        URIPool(redis.uri, SocketMaker()) as sockets,
+        pytest.raises(TypeError, match="DBAPIMaker"),
+        transaction(sockets),
+    ):
+        pass
