@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Generic
 
 import gevent
 
-from greenpool.core.connection import Connection, ConnectionMaker, RawT
+from greenpool.core.connection import Connection, ConnectionMaker, RawT, address_of
 from greenpool.core.events import Event, EventKind, Mailbox
-from greenpool.core.hubs import native_lock, time_limit
+from greenpool.core.hubs import FOREVER, native_lock
 from greenpool.core.leak_set import LeakSet
 from greenpool.core.options import Options
 from greenpool.core.redact import describe_error, printable, redact
@@ -49,7 +49,7 @@ class Commons(Generic[RawT]):
         self.slots = Slots(options.max_size)
         self.counters = Counters(totals)
         self.leak_set = LeakSet(self)
-        #: Tells a router that the pool has woken or gone dormant.
+        #: Tells a router that the pool has woken, gone dormant, been resized or closed.
         self.on_activity = on_activity
         #: Guards changes to ``parts``, which is replaced whole and so can be read without it.
         self.lock = native_lock()
@@ -74,6 +74,10 @@ class Commons(Generic[RawT]):
         mailbox = self._mailboxes.get(hub) or self._mailboxes.setdefault(hub, Mailbox(listener))
         mailbox.send(Event(kind, self.options.name, self.safe_origin, seconds, reason))
 
+    def tell_router(self) -> None:
+        if self.on_activity is not None:
+            self.on_activity(self.origin)
+
     def forget(self, local: LocalPool[RawT]) -> None:
         """Drop the empty part of a hub that has ended."""
         with self.lock:
@@ -95,7 +99,8 @@ class Commons(Generic[RawT]):
         """Close it within ``connect_timeout``, and log why. May yield."""
         if self.inherited:
             return
-        limit = time_limit(self.options.connect_timeout)
+        address = address_of(connection) or "a connection"
+        limit = gevent.Timeout(min(self.options.connect_timeout, FOREVER))
         try:
             with limit:
                 connection.close()
@@ -103,6 +108,5 @@ class Commons(Generic[RawT]):
             if error is not limit and not isinstance(error, Exception):
                 raise
             log.warning("%s: close() failed: %s", self.label, describe_error(error, self.uri))
-        log.debug(
-            "%s: closed %s: %s", self.label, connection.local_address or "a connection", reason
-        )
+        finally:
+            log.debug("%s: closed %s: %s", self.label, address, reason)

@@ -78,10 +78,20 @@ def origin_of(maker: ConnectionMaker[RawT], uri: str) -> str:
         raise TypeError(f"the URI must be a string, not {type(uri).__name__}")
     key = maker.origin(uri) if hasattr(maker, "origin") else uri
     if not isinstance(key, str):
-        raise TypeError(f"{type(maker).__name__}.origin() returned {key!r}, not a string")
+        raise TypeError(f"{type(maker).__name__}.origin() returned a {type(key).__name__}")
     return key
 
 
 def check_maker(maker: object) -> None:
     if isinstance(maker, type) or not callable(getattr(maker, "make_connection", None)):
-        raise TypeError(f"the maker must be an object with make_connection(uri), not {maker!r}")
+        # Not its repr: a URI given in its place may hold a password.
+        given = repr(maker) if isinstance(maker, type) else f"a {type(maker).__name__}"
+        raise TypeError(f"the maker must be an object with make_connection(uri), not {given}")
+
+
+def address_of(connection: Connection[RawT]) -> str | None:
+    """Return ``local_address``, which as a property may fail once the connection is dead."""
+    try:
+        return connection.local_address
+    except Exception:
+        return None

@@ -80,7 +80,7 @@ class Connector(Generic[RawT]):
         )
         #: Failures since the last success. While there are any, connects start one at a time.
         self.failures = 0
-        self._retry_at = -math.inf
+        self._retry_at = self._paused_until = -math.inf
         self._burst = 0
         self._alarm = Alarm(local.hub, self._resume)
 
@@ -107,6 +107,10 @@ class Connector(Generic[RawT]):
             newcomer = None
         local.neighbours.stop_asking()
 
+    def pause(self) -> None:
+        """Hold connects back briefly, lest a server that drops each new one be flooded."""
+        self._paused_until = monotonic() + MIN_BACKOFF * jitter(0.5, 1.0)
+
     def prospects(self) -> float:
         """Return how many waiters can be served without any loan ending."""
         local = self._local
@@ -129,6 +133,8 @@ class Connector(Generic[RawT]):
         spare = self._spares_wanted()
         if not waiting and spare <= len(self.attempts):
             return math.inf
+        if now < self._paused_until:
+            return self._paused_until - now
         if self.failures:
             return self._retry_at - now
         if self._capacity == math.inf and self.attempts:
@@ -198,6 +204,8 @@ class Connector(Generic[RawT]):
         if not isinstance(connection, Connection):
             kind = type(connection).__name__
             raise TypeError(f"make_connection() returned a {kind}, not a greenpool.Connection")
+        if connection._on_change is not None:
+            raise ValueError("make_connection() returned a connection that is pooled already")
         try:
             capacity = connection.max_borrowers
             if not isinstance(capacity, (int, float)):
@@ -242,9 +250,10 @@ class Connector(Generic[RawT]):
         if commons.inherited or not self._end(attempt):
             return
         now = monotonic()
-        text = (
-            describe_error(error, commons.uri) if error else f"timed out after {attempt.limit:g} s"
-        )
+        if error is None:
+            text = f"timed out after {attempt.limit:g} s"
+        else:
+            text = describe_error(error, commons.uri)
         commons.slots.release(attempt)
         commons.last_connect_error = text
         commons.counters.add("connect_failures")
@@ -252,30 +261,35 @@ class Connector(Generic[RawT]):
         level = logging.DEBUG if self.failures else logging.WARNING
         log_soon(log, level, "%s: could not connect: %s", commons.label, text)
         # One caller's impatience says nothing about the server.
-        if error or attempt.limit >= commons.options.connect_timeout:
+        if error is not None or attempt.limit >= commons.options.connect_timeout:
             self.failures += 1
             if self.failures == 1:
                 self._back_off(now)
         hushed = isinstance(error, _DeadOnArrival) and self.failures < DEAD_ARRIVALS
-        if not (hushed or attempt.wave in self._waves or self._has_live_connection(now)):
+        if not (hushed or attempt.wave in self._waves):
             self._report(attempt, error, now)
         self._local.neighbours.announce_free_slot()
 
     def _report(self, attempt: Attempt, error: BaseException | None, now: float) -> None:
-        label, details = self._commons.label, outlook(self._commons)
+        """Fail those who were waiting for this connect, and whom nothing else can serve."""
+        commons = self._commons
+        label, details = commons.label, outlook(commons)
+        live = [state for state in list(self._local.states) if now < state.expires_at]
 
         def error_for(waiter: Waiter) -> ConnectError | None:
             if error is None and waiter.connect_timeout > attempt.limit:
                 return None
-            kind = ConnectError if error else ConnectTimeout
+            if any(map(waiter.accepts, live)):
+                # It waits on, and its impatience must not cut short the connects of those behind.
+                usual = commons.options.connect_timeout
+                waiter.connect_timeout = max(waiter.connect_timeout, usual)
+                return None
+            kind = ConnectTimeout if error is None else ConnectError
             failure = kind(f"{label}: could not connect after {now - waiter.since:.3f} s {details}")
             failure.__cause__ = error
             return failure
 
         self._local.queue.dismiss(error_for, attempt.ticket)
-
-    def _has_live_connection(self, now: float) -> bool:
-        return any(now < state.expires_at for state in list(self._local.states))
 
     def _end(self, attempt: Attempt) -> bool:
         """Stop waiting for a connect. False: that happened already, so it is late."""

@@ -7,11 +7,12 @@ from collections import defaultdict
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from greenpool.core.connection import address_of
 from greenpool.core.redact import printable
 
 if TYPE_CHECKING:
     from greenpool.core.commons import Commons
-    from greenpool.core.token import Token
+    from greenpool.core.token import Loan
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = f"{os.sep}site-packages{os.sep}"
@@ -22,7 +23,7 @@ def outlook(commons: Commons[Any]) -> str:
     parts = [_counts(commons)]
     # Each hub's loans are in order, so only the first of each is looked at.
     firsts = (part.loans.oldest() for part in commons.parts)
-    oldest = min((token for token in firsts if token), key=lambda t: t._since, default=None)
+    oldest = min(filter(None, firsts), key=lambda loan: loan.since, default=None)
     if oldest is not None:
         parts.append(f"oldest loan: {_loan(oldest)}")
     if commons.last_connect_error:
@@ -36,17 +37,17 @@ def describe(commons: Commons[Any]) -> str:
     lines = [f"{commons.label}: {'closed, ' if commons.closed else ''}{_counts(commons)}"]
     for part in commons.parts:
         loans = defaultdict(list)
-        for token in part.loans.tokens():
-            loans[token._state].append(token)
+        for loan, state in part.loans.current():
+            loans[state].append(loan)
         for state in list(part.states):
-            address = state.connection.local_address
+            address = address_of(state.connection)
             lines.append(
                 f"  {state.state.name}, age {now - state.created_at:.1f} s"
                 + (f", local address {address}" if address else "")
                 + ("" if state.borrowers else f", idle for {now - state.idle_since:.1f} s")
                 + (f", retired: {state.reason}" if state.reason else "")
             )
-            lines += (f"    {_loan(token)}" for token in loans[state])
+            lines += (f"    {_loan(loan)}" for loan in loans[state])
         lines += (
             f"  connecting for {now - a.started:.1f} s" for a in list(part.connector.attempts)
         )
@@ -69,10 +70,10 @@ def _counts(commons: Commons[Any]) -> str:
     )
 
 
-def _loan(token: Token[Any]) -> str:
-    text = f"held for {monotonic() - token._since:.1f} s by {_name(token._holder)}"
+def _loan(loan: Loan) -> str:
+    text = f"held for {monotonic() - loan.since:.1f} s by {_name(loan.holder)}"
     # The innermost line of the program's own code, or failing that of anyone's but ours.
-    frames = [f for f in getattr(token, "_stack", ()) if not f.filename.startswith(_PACKAGE)]
+    frames = [f for f in loan.stack if not f.filename.startswith(_PACKAGE)]
     frames = [f for f in frames if _INSTALLED not in f.filename and f.filename[:1] != "<"] or frames
     if frames:
         text += f", borrowed at {frames[-1].filename}:{frames[-1].lineno} in {frames[-1].name}"

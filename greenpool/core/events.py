@@ -10,6 +10,8 @@ from typing import Literal
 
 import gevent
 
+from greenpool.core.hubs import log_soon
+
 log = logging.getLogger("greenpool.events")
 
 EventKind = Literal[
@@ -38,19 +40,25 @@ class Event:
 class Mailbox:
     """Delivers one hub's events in order, from a greenlet of its own.
 
-    The listener therefore never runs inside the pool: it may raise, yield, hang or borrow.
+    The listener therefore never runs inside the pool: it may raise, yield, hang or borrow. It
+    is not told of its own loans, since each would make it borrow again.
     """
 
     def __init__(self, listener: Callable[[Event], object]) -> None:
         self._listener = listener
         self.pending: deque[Event] = deque(maxlen=BACKLOG)
-        self._delivering = False
+        self._courier: object = None
+        self._overflowed = False
 
     def send(self, event: Event) -> None:
+        if self._courier is None:
+            self._courier = gevent.spawn_raw(self._deliver)
+        elif self._courier is gevent.getcurrent() and event.kind in ("borrowed", "restored"):
+            return
+        elif len(self.pending) == BACKLOG and not self._overflowed:
+            self._overflowed = True
+            log_soon(log, logging.WARNING, "%s: the listener is missing events", event.origin)
         self.pending.append(event)
-        if not self._delivering:
-            self._delivering = True
-            gevent.spawn_raw(self._deliver)
 
     def _deliver(self) -> None:
         try:
@@ -61,4 +69,5 @@ class Mailbox:
                 except (Exception, gevent.Timeout):
                     log.exception("%s: the listener failed on %r", event.origin, event.kind)
         finally:
-            self._delivering = False
+            self._courier = None
+            self._overflowed = False

@@ -45,8 +45,7 @@ class Housekeeper(Generic[RawT]):
             local.awake_on = local.hub
             self._stop_watching()
             self._alarm.ring_within(self._period)
-            if commons.on_activity is not None:
-                commons.on_activity(commons.origin)
+            commons.tell_router()
 
     def stop(self) -> None:
         self._stop_watching()
@@ -65,6 +64,7 @@ class Housekeeper(Generic[RawT]):
             self.inspect(state)
         due = self._tend_idle(now)
         if commons.closed:
+            local.awake_on = None
             local.queue.close()
         local.serve()
         waiters = local.queue.waiters
@@ -83,7 +83,7 @@ class Housekeeper(Generic[RawT]):
             if state.expired:
                 local.retire(state, "max_lifetime")
             elif state not in self.pinging and _has_room(state):
-                local.sharing[state] = None
+                local.share(state)
             return
         connection = state.connection
         try:
@@ -169,8 +169,7 @@ class Housekeeper(Generic[RawT]):
         if len(commons.parts) > 1:
             next_due = min(next_due, POLL_INTERVAL)  # another thread may end, and leave a mess
         self._alarm.ring_within(next_due)
-        if commons.on_activity is not None:
-            commons.on_activity(commons.origin)
+        commons.tell_router()
 
     def _watch(self, state: ConnectionState[RawT]) -> bool:
         try:

@@ -30,8 +30,8 @@ def post(hub: Any, callback: Callable[..., object], *args: object) -> None:
 
 
 def has_ended(hub: Any) -> bool:
-    """Say whether ``hub`` will never run again."""
-    return bool(hub.loop is None or hub.dead)
+    """Say whether ``hub`` will never run again. Its parent is its thread's main greenlet."""
+    return bool(hub.loop is None or hub.dead or hub.parent.dead)
 
 
 def log_soon(logger: logging.Logger, level: int, message: str, *args: object) -> None:

@@ -44,6 +44,11 @@ class LeakSet(Generic[RawT]):
             with self._lock:
                 self.attempts.pop(attempt, None)
 
+    def forget_hub(self, hub: object) -> None:
+        for attempt in list(self.attempts):
+            if attempt.hub is hub:
+                self.forget(attempt)
+
     def register(self, connection: Connection[RawT], attempt: Attempt) -> None:
         """Take a late connection. Its sweep needs nobody to touch the pool again."""
         self.connections[attempt] = connection

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from bisect import insort
 from functools import partial
 from time import monotonic
@@ -13,7 +14,7 @@ import gevent
 
 from greenpool.core.commons import Commons, log
 from greenpool.core.connection import RawT
-from greenpool.core.connector import Connector
+from greenpool.core.connector import MAX_BACKOFF, Connector
 from greenpool.core.housekeeper import Housekeeper
 from greenpool.core.hubs import log_soon, post, weakly
 from greenpool.core.loans import Loans
@@ -22,6 +23,9 @@ from greenpool.core.state import ConnectionState
 from greenpool.core.threads import MAKING_WAY, Neighbours
 from greenpool.core.waiters import WaitQueue
 from greenpool.forking import sever
+
+#: Reasons that, for a connection that was never used, would be likely to hit its successor too.
+_STILLBORN = ("dead", "draining", "max_lifetime", "is_open() failed", "max_borrowers failed")
 
 
 class LocalPool(Generic[RawT]):
@@ -57,12 +61,11 @@ class LocalPool(Generic[RawT]):
 
     def take(self, now: float) -> ConnectionState[RawT] | None:
         """Reserve room on a connection, filling borrowed ones before touching an idle one."""
-        sharing = self.sharing
-        while sharing or self.idle:
+        while True:
             try:
-                state = next(iter(sharing)) if sharing else self.idle.pop()
-            except IndexError:  # another thread took it
-                break
+                state = next(iter(self.sharing)) if self.sharing else self.idle.pop()
+            except IndexError:  # looking first would not do: another thread may take one
+                return None
             try:
                 room = state.connection.max_borrowers - state.borrowers
             except Exception as error:
@@ -73,16 +76,19 @@ class LocalPool(Generic[RawT]):
             elif room > 0:
                 state.borrowers += 1
                 if room > 1:
-                    state.multiplexed = True
-                    sharing[state] = None
-                elif sharing:
-                    del sharing[state]
+                    self.share(state)
+                elif state.multiplexed:
+                    self.sharing.pop(state, None)
                 return state
             elif state.borrowers:
-                del sharing[state]
+                del self.sharing[state]
             else:
                 self.retire(state, "draining")
-        return None
+
+    def share(self, state: ConnectionState[RawT]) -> None:
+        """Offer the room that is left on a borrowed connection."""
+        state.multiplexed = True
+        self.sharing[state] = None
 
     def release(self, state: ConnectionState[RawT], now: float) -> None:
         """Undo one ``take``, and pass the room to the oldest waiter."""
@@ -91,10 +97,10 @@ class LocalPool(Generic[RawT]):
             self._give_way(state)
         if now >= state.expires_at:
             self.retire(state, "max_lifetime")
-        elif state.borrowers:
-            self.sharing[state] = None
+        elif state.borrowers > 0:
+            self.share(state)
         else:
-            if self.sharing:
+            if state.multiplexed:
                 self.sharing.pop(state, None)
             state.idle_since = now
             self.idle.append(state)
@@ -139,6 +145,8 @@ class LocalPool(Generic[RawT]):
             return
         self.commons.slots.mark_leaving(state)
         if not state.borrowers:
+            if state.reason in _STILLBORN and state.is_new_since(monotonic() - MAX_BACKOFF):
+                self.connector.pause()
             self.doomed[state] = True
             gevent.spawn_raw(self.close_now, state)
 
@@ -161,6 +169,23 @@ class LocalPool(Generic[RawT]):
         """Close a doomed connection, unless someone else has. May yield. Safe from any thread."""
         if self.doomed.pop(state, False):
             self.remove(state)
+
+    def close_unused(self, reason: str, idle_before: float = math.inf) -> bool:
+        """Close one connection that nobody is using, if any. May yield. Safe from any thread."""
+        try:
+            state, _ = self.doomed.popitem()
+        except KeyError:
+            return self.loans.strays.settle_one() or self._close_one_idle(reason, idle_before)
+        self.remove(state)
+        return True
+
+    def _close_one_idle(self, reason: str, idle_before: float) -> bool:
+        for state in list(self.idle):
+            if state.idle_since <= idle_before and self.claim_idle(state):
+                state.expire(reason)
+                self.remove(state)
+                return True
+        return False
 
     def remove(self, state: ConnectionState[RawT], *, close: bool = True) -> None:
         """Close a retired connection and free its slot. May yield. Safe from any thread.
@@ -200,7 +225,7 @@ class LocalPool(Generic[RawT]):
                 sever(state.connection.fileno())
             except Exception:  # closed already, so there is nothing to cut
                 pass
-        self.loans.out.clear()
+        self.loans.inherit()
         if self.hub is gevent.get_hub():
             self.connector.kill_attempts()
             self.queue.close()

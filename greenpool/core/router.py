@@ -155,7 +155,7 @@ class ConnectionPool(Generic[RawT]):
             pool = self._known.get(origin)
             if pool is None:
                 return
-            busy = any(part.awake_on or part.states for part in pool._commons.parts)
+            busy = any(part.awake_on is not None or part.states for part in pool._commons.parts)
             special = self._options.min_idle or pool.max_size != self._options.max_size
             if not pool.closed and (busy or special):
                 self._active[origin] = pool

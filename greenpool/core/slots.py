@@ -8,7 +8,8 @@ from gevent.lock import Semaphore
 
 from greenpool.core.hubs import native_lock
 
-_SEMAPHORE_LIMIT = 2**31 - 1
+#: The semaphore counts in a C int, which must leave room for the slots that are held.
+_SEMAPHORE_LIMIT = 2**30
 
 
 class Slots:

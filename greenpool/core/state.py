@@ -20,7 +20,7 @@ import random
 from time import monotonic
 from typing import Generic
 
-from greenpool.core.connection import Connection, RawT
+from greenpool.core.connection import Connection, RawT, address_of
 
 #: Jitter comes from the system, so it disturbs no seeded program and differs between forks.
 jitter = random.SystemRandom().uniform
@@ -67,7 +67,7 @@ class ConnectionState(Generic[RawT]):
         self.expires_at = self.created_at + max_lifetime * jitter(0.9, 1.0)
         #: Tokens out, plus grants to waiters that have yet to wake, plus a ping in flight.
         self.borrowers = 0
-        self.multiplexed = connection.multiplexed
+        self.multiplexed = bool(connection.multiplexed)
         self.closed = False
         #: Why it was retired. The first reason stands.
         self.reason: str | None = None
@@ -98,7 +98,7 @@ class ConnectionState(Generic[RawT]):
         return State.CLOSED if self.closed else _OPEN_STATES[self.borrowed, self.expired]
 
     def __repr__(self) -> str:
-        address = self.connection.local_address
+        address = address_of(self.connection)
         return (
             f"<ConnectionState {self.state.name} age={monotonic() - self.created_at:.1f}s"
             f" borrowers={self.borrowers}{f' local={address}' if address else ''}>"

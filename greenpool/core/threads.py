@@ -7,7 +7,6 @@ takes back slots that they have held for too long.
 
 from __future__ import annotations
 
-from collections import Counter
 from time import monotonic
 from typing import TYPE_CHECKING, Generic
 
@@ -26,6 +25,7 @@ SILENCE = 0.5
 UNUSED = 0.1
 
 MAKING_WAY = "needed by another thread"
+THREAD_ENDED = "its thread ended"
 
 
 class Neighbours(Generic[RawT]):
@@ -83,20 +83,21 @@ class Neighbours(Generic[RawT]):
                 gevent.spawn_raw(self._bury, other)
 
     def _bury(self, other: LocalPool[RawT]) -> None:
-        while free_one_slot(other, "its thread ended"):
+        """End what a dead hub never will. Its tokens may live on elsewhere. May yield."""
+        commons = self._commons
+        while other.close_unused(THREAD_ENDED):
             pass
-        for attempt in list(other.connector.attempts):
-            self._commons.slots.release(attempt)
-            other.connector.attempts.pop(attempt, None)
-        for state in (*other.closing, *other.housekeeper.pinging):
-            state.expire("its thread ended")
+        for state in list(other.housekeeper.pinging):
+            state.expire(THREAD_ENDED)
             other.remove(state)
-            self._commons.slots.release(state)
-        for attempt in list(self._commons.leak_set.attempts):
-            if attempt.hub is other.hub:
-                self._commons.leak_set.forget(attempt)
+        for holder in (*other.connector.attempts, *other.closing):
+            commons.slots.release(holder)
+        other.connector.attempts.clear()
+        other.closing.clear()
+        commons.leak_set.forget_hub(other.hub)
         if not other.states:
-            self._commons.forget(other)
+            commons.forget(other)
+        self.announce_free_slot()
 
     def _scavenge(self) -> None:
         """Free one slot without the help of the hub that holds it. May yield."""
@@ -108,7 +109,7 @@ class Neighbours(Generic[RawT]):
                 if slots.free > 0 or not local.queue.waiters or self._commons.inherited:
                     break
                 spare_since = now if _outranks(local, other) else now - UNUSED
-                free_one_slot(other, MAKING_WAY, spare_since)
+                other.close_unused(MAKING_WAY, spare_since)
         finally:
             self._scavenging = False
 
@@ -124,32 +125,6 @@ class Neighbours(Generic[RawT]):
     def _nudge_neediest(self) -> None:
         if self._commons.hungry and (other := self._neediest()) is not None:
             post(other.hub, other.serve)
-
-
-def free_one_slot(other: LocalPool[RawT], reason: str, idle_before: float = float("inf")) -> bool:
-    """Close one connection that a hub is not using, from any thread. May yield."""
-    for state in list(other.doomed):
-        other.close_now(state)
-        return True
-    strays = [
-        (watch, token, other.loans.out.get(watch)) for watch, token in list(other.loans.strays)
-    ]
-    ended = Counter(state for _, _, state in strays)
-    for watch, token, stray in strays:
-        if stray is not None and ended[stray] == stray.borrowers and stray in other.states:
-            if token is None:
-                other.loans.reclaim(watch)
-            for sibling, _, owner in strays:
-                if owner is stray:
-                    other.loans.out.pop(sibling, None)
-            other.remove(stray)
-            return True
-    for state in list(other.idle):
-        if state.idle_since <= idle_before and other.claim_idle(state):
-            state.expire(reason)
-            other.remove(state)
-            return True
-    return False
 
 
 def _share(part: LocalPool[RawT]) -> int:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from traceback import StackSummary
+from collections.abc import Callable, Sequence
+from traceback import FrameSummary
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic
 from weakref import ref
@@ -16,39 +17,45 @@ if TYPE_CHECKING:
     from greenpool.core.uri_pool import URIPool
 
 
+class Loan:
+    """The pool's record of one loan.
+
+    While it is out, only its token holds it, so it dies with a token that is dropped. Restored
+    ones are used again, because making ``watch`` would add a tenth to a warm borrow.
+    """
+
+    __slots__ = ("__weakref__", "holder", "in_hook", "since", "stack", "warned", "watch")
+
+    def __init__(self, on_drop: Callable[[ref[Loan]], object]) -> None:
+        #: Its key among the loans that are out.
+        self.watch = ref(self, on_drop)
+        #: The greenlet that borrowed it or is restoring it, and when that began.
+        self.holder: Any = None
+        self.since = 0.0
+        #: False only between the hooks that begin the loan and the one that ends it.
+        self.in_hook = True
+        #: Used only under ``hold_warning``.
+        self.stack: Sequence[FrameSummary] = ()
+        self.warned = False
+
+
 class Token(Generic[RawT]):
     """One loan of a connection. As a context manager, it restores itself on exit."""
 
-    # ``Loans`` fills these in: an ``__init__`` call would add a tenth to a warm borrow.
-    __slots__ = (
-        "__weakref__",
-        "_handling",
-        "_holder",
-        "_live",
-        "_loans",
-        "_pool",
-        "_raw",
-        "_since",
-        "_stack",
-        "_state",
-        "_watch",
-    )
+    # ``borrow`` fills these in: an ``__init__`` call would add a tenth to a warm borrow.
+    __slots__ = ("__weakref__", "_handling", "_loan", "_loans", "_pool", "_raw", "_state")
 
     _pool: URIPool[RawT]  # a pool with a loan out is never collected
     _loans: Loans[RawT]
     _state: ConnectionState[RawT]
     _raw: RawT
-    _watch: ref[Token[RawT]]  # its key among the loans
-    _live: bool  # False while the connection's hooks begin or end the loan, and afterwards
-    _holder: Any  # the greenlet that borrowed it, or that is restoring it
-    _since: float  # when that began
+    _loan: Loan | None  # ``None`` once restored
     _handling: BaseException | None  # already in flight at borrow, so not this loan's error
-    _stack: StackSummary  # set only under ``hold_warning``
 
     @property
     def raw(self) -> RawT:
         """What the borrower uses. Raises :class:`InvalidToken` once the loan has ended."""
-        if not self._live:
+        if self._loan is None:
             raise InvalidToken("the token was restored: its connection may be someone else's now")
         return self._raw
 
@@ -74,7 +81,7 @@ class Token(Generic[RawT]):
         self._loans.end(self, error)
 
     def __repr__(self) -> str:
-        return f"<Token {'on loan' if self._live else 'restored'} {self._state!r}>"
+        return f"<Token {'on loan' if self._loan else 'restored'} {self._state!r}>"
 
 
 class Lease(Generic[RawT]):

@@ -8,19 +8,18 @@ from time import monotonic
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, cast
 
-from gevent import get_hub
+from gevent import get_hub, getcurrent
 
 from greenpool.core.commons import Commons
 from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
 from greenpool.core.describe import describe
-from greenpool.core.errors import InvalidToken, PoolClosed
+from greenpool.core.errors import InvalidToken, PoolClosed, PoolError
 from greenpool.core.hubs import post, wait_until
-from greenpool.core.loans import current_error
+from greenpool.core.loans import HookTimeout, current_error
 from greenpool.core.local_pool import LocalPool
 from greenpool.core.options import Options, PoolOptions, check_seconds
 from greenpool.core.stats import Counters, Stats
-from greenpool.core.threads import free_one_slot
-from greenpool.core.token import Lease, Token
+from greenpool.core.token import Lease, Loan, Token
 from greenpool.core.waiters import Waiter
 from greenpool.forking import on_fork
 
@@ -88,9 +87,40 @@ class URIPool(Generic[RawT]):
                 now = monotonic()
                 if state is None:
                     continue
-            token = local.loans.begin(self, state, now, asked_at)
-            if token is not None:
-                return token
+            # The loan is recorded before its hooks run, so that one that hangs is noticed.
+            loans = local.loans
+            loan = loans.spares.pop() if loans.spares else Loan(loans.strays.add)
+            loan.holder = getcurrent()
+            loan.since = now
+            loans.out[loan.watch] = state
+            hook = "is_open()"
+            try:
+                if state.connection.is_open():
+                    hook = "lend()"
+                    raw = state.connection.lend()
+                    break
+                loans.abort(loan, "dead")
+            except (Exception, HookTimeout) as error:
+                loans.abort(loan, local.blame(hook, error))
+                if hook == "lend()":
+                    raise PoolError(
+                        f"{local.commons.label}: the connection's lend() failed"
+                    ) from error
+            except BaseException:
+                loans.abort(loan, "interrupted")
+                raise
+        loan.in_hook = False
+        loans.count += 1
+        token: Token[RawT] = Token()
+        token._pool = self
+        token._loans = loans
+        token._state = state
+        token._raw = raw
+        token._loan = loan
+        token._handling = current_error()
+        if loans.observed:
+            loans.observe(loan, now - asked_at)
+        return token
 
     def restore(self, token: Token[RawT] | None) -> None:
         """End a loan. ``None`` and a token that was restored already are ignored. May yield.
@@ -107,7 +137,7 @@ class URIPool(Generic[RawT]):
 
     def discard(self, token: Token[RawT] | None) -> None:
         """End a loan and retire its connection. May yield."""
-        if type(token) is Token and token._pool is self and token._live:
+        if type(token) is Token and token._pool is self and token._loan is not None:
             token._state.expire("discarded")
         self.restore(token)
 
@@ -144,8 +174,6 @@ class URIPool(Generic[RawT]):
         for local in commons.parts:
             local.pressed = True
         self._review()
-        if commons.on_activity is not None:
-            commons.on_activity(commons.origin)
 
     def stats(self) -> Stats:
         """Return the pool's figures as they are now."""
@@ -232,6 +260,7 @@ class URIPool(Generic[RawT]):
                 local.housekeeper.make_round()
             else:
                 post(local.hub, local.housekeeper.make_round)
+        self._commons.tell_router()
 
     def _start_afresh(self) -> None:
         """In a forked child: leave the parent's connections to the parent."""
@@ -257,7 +286,7 @@ def close_all(pools: Sequence[URIPool[Any]], timeout: float) -> None:
     # Everything is decided, so a kill from here on only leaves the closing to the background.
     parts = [local for pool in pools for local in pool._commons.parts]
     for local in parts:
-        while free_one_slot(local, "pool closed"):
+        while local.close_unused("pool closed"):
             pass
     wait_until(lambda: not any(local.states for local in parts), deadline - monotonic())
     longest_close = max((pool._commons.options.connect_timeout for pool in pools), default=0)

@@ -68,8 +68,10 @@ class WaitQueue(Generic[RawT]):
         return next(iter(self.waiters))
 
     def wait(self, waiter: Waiter) -> ConnectionState[RawT] | None:
-        """Yield until a connection is reserved for the caller. ``None``: the process forked."""
+        """Yield until a connection is reserved for the caller. ``None``: try again."""
         local = self._local
+        if waiter.ticket and monotonic() >= waiter.deadline:
+            raise self._time_out(waiter)
         self._join(waiter)
         wakeup: Any = Wakeup(local.hub)
         waiter.wakeup = wakeup
@@ -91,9 +93,13 @@ class WaitQueue(Generic[RawT]):
             timer.close()
             outcome, waiter.outcome = waiter.outcome, None
         if self._commons.inherited:
+            waiter.ticket = 0  # it joins the child's queue as a newcomer
             return None
         if isinstance(outcome, ConnectionState):
-            return outcome
+            if outcome.reason is None:
+                return outcome
+            local.release(outcome, monotonic())  # it was retired while the caller was waking
+            return None
         self._leave(waiter)
         try:
             raise outcome or self._time_out(waiter)
@@ -131,7 +137,7 @@ class WaitQueue(Generic[RawT]):
             waiter.ticket = self.last_ticket = self.last_ticket + 1
             waiters[waiter] = None
             return
-        # The connection that it was granted had died. It keeps its place, near the front.
+        # The connection that it was granted was of no use. It keeps its place, near the front.
         ahead = list(takewhile(lambda other: other.ticket < waiter.ticket, waiters))
         waiters[waiter] = None
         for other in (waiter, *reversed(ahead)):
