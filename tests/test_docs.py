@@ -1,0 +1,42 @@
+"""Each page's Python examples run, in order, as one script, against the test servers."""
+
+import re
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+#: Addresses that the examples use: the fixture that stands in, and what the address becomes.
+STAND_INS = {
+    "https://api.example.com": ("nginx", "{0.https_url}"),
+    "http://api.example.com": ("nginx", "{0.url}"),
+    "127.0.0.1:6379": ("redis", "127.0.0.1:{0.port}"),
+    "127.0.0.1:5432": ("postgres", "127.0.0.1:{0.port}"),
+    "127.0.0.1:3306": ("mariadb", "127.0.0.1:{0.port}"),
+    "port=5432": ("postgres", "port={0.port}"),
+    "port=3306": ("mariadb", "port={0.port}"),
+}
+
+
+def script_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", filter(script_of, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, certs, request, monkeypatch, tmp_path):
+    script = script_of(page)
+    for address, (fixture, template) in STAND_INS.items():
+        if address in script:
+            script = script.replace(address, template.format(request.getfixturevalue(fixture)))
+    monkeypatch.setenv("SSL_CERT_FILE", str(certs.ca))
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certs.ca))
+    monkeypatch.chdir(tmp_path)
+    run_python(script)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
