@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ssl
 from collections.abc import Sequence
+from http.client import HTTPResponse
 from typing import Any
 
 import gevent.ssl
 from gevent.socket import socket
-from urllib3.connection import HTTPSConnection, ProxyConfig
+from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 from urllib3.util import parse_url
 
 from greenpool.wire import tcp
@@ -45,13 +46,31 @@ class CooperativeContext:
         return self._context.wrap_bio(*args, **kwargs)
 
 
-class _TLSDialer(HTTPSConnection):
+class _TunnelReply(HTTPResponse):
+    """Reads no further than the proxy's own reply: an HTTP/2 server may speak first."""
+
+    def __init__(self, sock: Any, method: str) -> None:
+        super().__init__(sock, method=method)
+        self.fp.close()
+        self.fp = sock.makefile("rb", 0)
+
+
+class _Dialer(HTTPConnection):
     """Starts from a socket that is connected already."""
 
+    response_class = _TunnelReply
     plain: Any
 
     def _new_conn(self) -> Any:
         return self.plain
+
+    def tunnel_to(self, origin: Origin, proxy: Origin) -> None:
+        login = {"Proxy-Authorization": proxy.credentials} if proxy.credentials else {}
+        self.set_tunnel(origin.host, origin.port, login, proxy.scheme)
+
+
+class _TLSDialer(_Dialer, HTTPSConnection):
+    pass
 
 
 def dial(
@@ -82,8 +101,7 @@ def dial(
             )
             dialer.proxy = parse_url(proxy.key)
             dialer.proxy_config = ProxyConfig(outer, False, None, None)
-            login = {"Proxy-Authorization": proxy.credentials} if proxy.credentials else {}
-            dialer.set_tunnel(origin.host, origin.port, login, proxy.scheme)
+            dialer.tunnel_to(origin, proxy)
         dialer.connect()
         return dialer.sock
     except BaseException:
@@ -91,3 +109,11 @@ def dial(
         if dialer is not None:
             dialer.close()
         raise
+
+
+def tunnel(sock: Any, origin: Origin, proxy: Origin) -> None:
+    """Turn a socket to ``proxy`` into a clear-text tunnel to ``origin``. Yields."""
+    dialer = _Dialer(proxy.host.strip("[]"), proxy.port)
+    dialer.plain = sock
+    dialer.tunnel_to(origin, proxy)
+    dialer.connect()

@@ -1,0 +1,264 @@
+"""One HTTP/2 connection and all its streams. Only ``__init__`` and ``ping`` yield."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gevent.event import Event
+from jh2 import events
+from jh2.errors import ErrorCodes
+from jh2.exceptions import H2Error
+
+from greenpool.wire.channel import Channel
+from greenpool.wire.errors import BadReply, NoReply, TooLarge, Unprocessed
+from greenpool.wire.http2.fields import Pair
+from greenpool.wire.http2.flow import Flow
+from greenpool.wire.http2.machine import STREAM_WINDOW, Machine
+from greenpool.wire.http2.probe import Probe
+from greenpool.wire.http2.pump import Pump
+from greenpool.wire.http2.uploads import Uploads
+
+#: The most streams on one connection, whatever the server allows.
+MAX_STREAMS = 1000
+#: Request bodies are framed only while less than this is waiting for the socket.
+_SEND_BUFFER = 128 * 1024
+_SETTINGS_FRAME = b"\x04"
+
+
+class Session:
+    """``on_change`` is called when ``capacity`` changes."""
+
+    def __init__(self, channel: Channel, max_header_size: int) -> None:
+        self.channel = channel
+        self.hub = channel.sock.hub
+        self.max_header_size = max_header_size
+        self.on_change: Callable[[], None] = lambda: None
+        #: How many streams it will take at once: 0 when draining, silent or ended.
+        self.capacity = 0
+        self.ended = False
+        self._machine = Machine(max_header_size)
+        #: Streams that count against the server's limit.
+        self._flows: dict[int, Flow] = {}
+        self._uploads = Uploads(self._machine)
+        #: Streams that were lent before the limit fell, and await room to open.
+        self._queued: dict[Flow, None] = {}
+        self._limit: int | None = None
+        self._draining = self._closing = self._has_served = False
+        self._answer = Event()
+        self._pump = Pump(channel, self._consume, self._produce, self._fail)
+        self._probe = Probe(self.hub.loop, self._send_ping, self._pump.read, self._follow_probe)
+        self._failure: Exception | None = None
+        self._greeting = b""
+        self._await_settings()
+
+    # What a stream asks of it.
+
+    def try_open(self, flow: Flow, headers: list[Pair]) -> bool:
+        """Send a request's headers. False: there is no room, and the flow will be woken."""
+        if self._draining or not self._limit:
+            self._queued.pop(flow, None)
+            raise self._unprocessed("the connection is closing")
+        if len(self._flows) >= self._limit:
+            self._queued[flow] = None
+            return False
+        self._queued.pop(flow, None)
+        machine = self._machine
+        flow.id = machine.open_stream(headers, end=not flow.sending)
+        self._flows[flow.id] = flow
+        if flow.id + 2 > machine.HIGHEST_ALLOWED_STREAM_ID:
+            self._has_served = True
+            self._drain()
+        self._probe.start_if_quiet(busy=len(self._flows) > 1)
+        self._pump.send_soon()
+        return True
+
+    def upload(self, flow: Flow) -> None:
+        """Send the flow's outbox as the windows allow, and wake it when that is done."""
+        self._uploads.waiting[flow] = None
+        self._pump.send_soon()
+
+    def acknowledge(self, flow: Flow) -> None:
+        """Let the server send more, now that what it sent has been taken."""
+        if flow.unacknowledged > STREAM_WINDOW // 2 and flow.id in self._flows and not flow.ended:
+            self._machine.increment_flow_control_window(flow.unacknowledged, flow.id)
+            flow.unacknowledged = 0
+            self._pump.send_soon()
+
+    def cancel(self, flow: Flow, error: Exception, code: int = ErrorCodes.CANCEL) -> None:
+        """Reset a stream, unless it is over. The others go on."""
+        if flow.id in self._flows:
+            try:
+                self._machine.reset_stream(flow.id, code)
+            except H2Error:  # the server ended it in the same read
+                pass
+            if flow.waiting_since > self._probe.heard_at:
+                self._probe.start()
+            self._pump.send_soon()
+        self._finish(flow, error)
+
+    # What the pool asks of it.
+
+    def is_open(self) -> bool:
+        if not self._flows:
+            self._pump.read()  # the hub may not have run since it was last used
+        return not self.ended
+
+    def ping(self) -> bool:
+        """Say whether the server answers a PING. Yields, with no time limit."""
+        if not self.ended:
+            self._answer.clear()
+            self._probe.start()
+            self._answer.wait()
+        return not self.ended
+
+    def close(self) -> None:
+        """Close it, once any stream that was abandoned but is still in use has ended."""
+        self._closing = True
+        self._drain()
+        if not (self._flows or self.ended):
+            self._machine.close_connection()
+            self._pump.send()
+            self._fail(ConnectionError("the connection was closed"))
+
+    # Receiving.
+
+    def _await_settings(self) -> None:
+        """Until the server's first frame, its stream limit is unknown."""
+        keep_running = self.hub.loop.timer(1e8)
+        try:
+            keep_running.start(self._answer.set)
+            self._pump.send()
+            while self._limit is None and not self.ended:
+                self._answer.clear()
+                self._answer.wait()
+            if self._limit is None:
+                raise ConnectionError(f"no HTTP/2 greeting came: {self._failure}")
+        except BaseException:
+            self._fail(ConnectionError("the connect was interrupted"))
+            raise
+        finally:
+            keep_running.close()
+
+    def _consume(self, data: bytes) -> None:
+        if len(self._greeting) < 4:
+            self._greeting += data[:40]
+            if self._greeting[3:4] not in (_SETTINGS_FRAME, b""):
+                self._fail(BadReply(f"the server does not speak HTTP/2: {self._greeting!r}"))
+                return
+        try:
+            for event in self._machine.receive(data):
+                self._handle(event)
+            if not self.ended:
+                self._machine.top_up()
+        except Exception as error:  # jh2 lets out more than its own errors
+            self._pump.send()
+            self._fail(BadReply(f"the server broke the protocol: {error!r}"))
+        self._probe.hear()
+        self._pump.send_soon()
+
+    def _handle(self, event: Any) -> None:
+        kind = type(event)
+        if kind is events.RemoteSettingsChanged:
+            self._limit = min(self._machine.remote_settings.max_concurrent_streams, MAX_STREAMS)
+            self._answer.set()
+            self._review_capacity()
+        elif kind is events.ConnectionTerminated:
+            self._has_served |= event.last_stream_id > 0
+            self._drain()
+            for stream in [f for f in self._flows.values() if f.id > event.last_stream_id]:
+                self._finish(stream, self._unprocessed("the server is closing the connection"))
+        elif (flow := self._flows.get(getattr(event, "stream_id", 0))) is not None:
+            try:
+                self._advance(flow, kind, event)
+            except (BadReply, TooLarge) as error:
+                self.cancel(flow, error.with_traceback(None), ErrorCodes.PROTOCOL_ERROR)
+
+    def _advance(self, flow: Flow, kind: type, event: Any) -> None:
+        if kind is events.DataReceived:
+            flow.take_data(event.data, event.flow_controlled_length)
+        elif kind is events.ResponseReceived or kind is events.InformationalResponseReceived:
+            flow.take_head(event.headers)
+        elif kind is events.StreamEnded:
+            flow.take_end()
+            if not flow.sending:
+                self._finish(flow, None)
+        elif kind is events.TrailersReceived:
+            flow.take_trailers(event.headers)
+        elif kind is events.StreamReset:
+            code = getattr(event.error_code, "name", event.error_code)
+            reason = f"the server reset the stream ({code})"
+            refused = event.error_code == ErrorCodes.REFUSED_STREAM and not flow.status
+            self._finish(flow, Unprocessed(reason) if refused else BadReply(reason))
+        else:
+            return
+        flow.wake()
+
+    # Sending.
+
+    def _produce(self) -> bytes:
+        if self._uploads.waiting:
+            for flow in self._uploads.frame(_SEND_BUFFER - self._pump.backlog):
+                if flow.ended and flow.last_piece:
+                    self._finish(flow, None)
+                flow.wake()
+        return self._machine.take_output()
+
+    def _send_ping(self) -> None:
+        self._machine.ping(b"liveness")
+        self._pump.send_soon()
+
+    # Endings.
+
+    def _finish(self, flow: Flow, error: Exception | None) -> None:
+        """Forget a stream. A reply that had ended stands, whatever came after it."""
+        if not flow.ended:
+            flow.error = flow.error or error
+        flow.sending = False
+        flow.outbox = None
+        flow.wake()
+        self._flows.pop(flow.id, None)
+        self._uploads.waiting.pop(flow, None)
+        if self._queued:
+            self._queued.pop(flow, None)
+            self._wake_queued()
+        if self._closing and not self._flows:
+            self.hub.loop.run_callback(self.close)
+
+    def _fail(self, cause: Exception) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        self._failure = cause
+        self._pump.stop()
+        self._drain()
+        self._probe.hear()
+        for flow in list(self._flows.values()):
+            kind = BadReply if flow.status or isinstance(cause, BadReply) else NoReply
+            self._finish(flow, kind(f"the connection ended before the reply did: {cause}"))
+        self.on_change()
+
+    def _drain(self) -> None:
+        self._draining = True
+        self._review_capacity()
+
+    def _unprocessed(self, reason: str) -> Unprocessed:
+        error = Unprocessed(reason)
+        error.routine = self._has_served
+        return error
+
+    def _review_capacity(self) -> None:
+        capacity = 0 if self._draining or self._probe.silent else self._limit or 0
+        self._wake_queued()
+        if capacity != self.capacity:
+            self.capacity = capacity
+            self.on_change()
+
+    def _wake_queued(self) -> None:
+        for flow in self._queued:
+            flow.wake()
+
+    def _follow_probe(self) -> None:
+        if not self._probe.silent:
+            self._answer.set()
+        self._review_capacity()
