@@ -1,0 +1,66 @@
+"""Which pools and origins get series of their own."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+#: The values of ``pool`` and ``origin``.
+Labels = tuple[str, str]
+
+#: Stands for every name or origin beyond the limits.
+OTHER = "(other)"
+MAX_NAMES = 100
+MAX_LENGTH = 200
+
+_before_query = re.compile(r"[^?#]*")
+
+
+class Roll:
+    """Admits the first ``MAX_NAMES`` names, and the first ``max_origins`` origins of each.
+
+    Series outlive the worker that made them, so a limit for each process would be no limit.
+    Workers therefore append their claims to one ``ledger``. All read it in the same order, and
+    so they agree without a lock.
+    """
+
+    def __init__(self, max_origins: float, ledger: Path | None) -> None:
+        self._max_origins = max_origins
+        self._ledger = ledger
+        self._origins: dict[str, set[str]] = {}
+
+    def labels_for(self, name: str | None, origin: str) -> Labels:
+        # Passwords are gone already, but a query may hold a secret under any name.
+        name, origin = _fit(name or ""), _fit(_before_query.findall(origin)[0])
+        if self._would_admit(name, origin):
+            for claim in self._claim(name, origin):
+                if self._would_admit(*claim):
+                    self._origins.setdefault(claim[0], set()).add(claim[1])
+        if name not in self._origins:
+            return OTHER, OTHER
+        return name, origin if origin in self._origins[name] else OTHER
+
+    def _would_admit(self, name: str, origin: str) -> bool:
+        origins = self._origins.get(name)
+        if origins is None:
+            return len(self._origins) < MAX_NAMES
+        return origin not in origins and len(origins) < self._max_origins
+
+    def _claim(self, name: str, origin: str) -> list[Labels]:
+        """Enter a claim, and return every claim so far, oldest first."""
+        if self._ledger is None:
+            return [(name, origin)]
+        line = json.dumps([name, origin]).encode() + b"\n"
+        with self._ledger.open("a+b", buffering=0) as ledger:
+            ledger.seek(0)
+            if line not in ledger.readall():
+                ledger.write(line)
+            ledger.seek(0)
+            whole_lines = ledger.readall().split(b"\n")[:-1]
+        return [(claim[0], claim[1]) for claim in map(json.loads, whole_lines)]
+
+
+def _fit(text: str) -> str:
+    """One value that cannot be encoded would fail every scrape."""
+    return text[:MAX_LENGTH].encode(errors="replace").decode()
