@@ -77,6 +77,13 @@ class Machine(H2Connection):  # type: ignore[misc]
         stream._initialize_content_length = _ignore
         return stream_id
 
+    def abandon(self, stream_id: int, code: int) -> None:
+        """Reset a stream and forget it. While jh2 knows it, a late 1xx ends the connection."""
+        stream = self.streams.get(stream_id)
+        if stream is not None and not stream.closed:
+            self.reset_stream(stream_id, code)
+            self._closed_streams[stream_id] = self.streams.pop(stream_id).closed_by
+
     def send_body(self, stream_id: int, body: memoryview, *, end: bool) -> None:
         """Frame ``body``, which fits the windows.
 

@@ -8,7 +8,6 @@ from typing import Any
 from gevent.event import Event
 from jh2 import events
 from jh2.errors import ErrorCodes
-from jh2.exceptions import H2Error
 
 from greenpool.wire.channel import Channel
 from greenpool.wire.errors import BadReply, NoReply, TooLarge, Unprocessed
@@ -88,10 +87,7 @@ class Session:
     def cancel(self, flow: Flow, error: Exception, code: int = ErrorCodes.CANCEL) -> None:
         """Reset a stream, unless it is over. The others go on."""
         if flow.id in self._flows:
-            try:
-                self._machine.reset_stream(flow.id, code)
-            except H2Error:  # the server ended it in the same read
-                pass
+            self._machine.abandon(flow.id, code)
             if flow.waiting_since > self._probe.heard_at:
                 self._probe.start()
             self._pump.send_soon()
@@ -233,6 +229,7 @@ class Session:
         self._pump.stop()
         self._drain()
         self._probe.hear()
+        self._answer.set()
         for flow in list(self._flows.values()):
             kind = BadReply if flow.status or isinstance(cause, BadReply) else NoReply
             self._finish(flow, kind(f"the connection ended before the reply did: {cause}"))
