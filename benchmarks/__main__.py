@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import suites
+from benchmarks import chart, suites
 from benchmarks.harness import Row, Settings
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -65,6 +65,7 @@ def main() -> None:
     parser.add_argument("suite", nargs="*", help=f"default: all of {', '.join(known)}")
     parser.add_argument("--quick", action="store_true", help="small batches and few rounds")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios here")
     parser.add_argument("--only", default="", metavar="SUBSTRING", help="select rows by their work")
     options = parser.parse_args()
     if unknown := [name for name in options.suite if name not in known]:
@@ -83,6 +84,8 @@ def main() -> None:
     if options.json:
         records = [{**dataclasses.asdict(row), "ratio": row.ratio, "met": row.met} for row in rows]
         options.json.write_text(json.dumps(records, indent=2) + "\n")
+    if options.chart and rows:
+        chart.draw(rows, options.chart)
     if failed:
         sys.exit(f"These suites failed: {', '.join(failed)}")
     if not rows:

@@ -24,7 +24,7 @@ def script_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", filter(script_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(script_of, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, certs, request, monkeypatch, tmp_path):
     script = script_of(page)
     for address, (fixture, template) in STAND_INS.items():

@@ -114,7 +114,7 @@ class Flow:
             raise TimeoutError("timed out")
         waiter: Any = Waiter(self._hub)
         self._waiter = waiter
-        timer = self._hub.loop.timer(seconds)
+        timer = self._hub.loop.timer(max(seconds, 0.001))  # libuv has no finer timers
         try:
             timer.start(waiter.switch, False, update=True)
             if not waiter.get() and self._waiter is not None:

@@ -43,6 +43,8 @@ class Pump:
         #: Bytes that the socket has yet to take.
         self.backlog = 0
         self._reader.start(self.read)
+        # libuv ignores ``ref`` above, and keeps one setting for all of a descriptor's watchers.
+        getattr(self._reader, "_watcher_ref", self._reader).ref = False
 
     def read(self) -> None:
         """Take in whatever has arrived."""

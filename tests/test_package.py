@@ -1,0 +1,67 @@
+"""The shape of the package: which part may import which, and what is public."""
+
+import ast
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+PACKAGE = ROOT / "greenpool"
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+
+#: Each part, and the parts below it.
+MAY_IMPORT = {
+    "forking": set(),
+    "core": {"forking"},
+    "wire": {"forking"},
+    "makers": {"forking", "core", "wire"},
+    "http": {"forking", "core", "wire", "makers"},
+    "integrations": {"forking", "core", "wire", "makers", "http"},
+    "testing": {"forking", "core", "wire", "makers"},
+    "__main__": {"testing"},
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def public_names():
+    for path in SOURCES:
+        for node in ast.parse(path.read_text("utf-8")).body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+                yield from ast.literal_eval(node.value)
+
+
+def test_imports_point_one_way():
+    wrong = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in SOURCES
+        if (part := part_of(path)) != "__init__"
+        for name in imports_of(path)
+        if name.startswith("greenpool.") and name.split(".")[1] not in MAY_IMPORT[part] | {part}
+    ]
+    assert wrong == []
+
+
+def test_the_core_knows_nothing_of_sockets():
+    names = {name for path in SOURCES if part_of(path) == "core" for name in imports_of(path)}
+    assert {name for name in names if re.search(r"socket|ssl|urllib3|http", name)} == set()
+
+
+@pytest.mark.parametrize(("folder", "pattern"), [("docs", "*.md"), ("tests", "*.py")])
+def test_every_public_name_appears_in(folder, pattern):
+    text = " ".join(path.read_text("utf-8") for path in (ROOT / folder).rglob(pattern))
+    names = set(public_names())
+    assert "URIPool" in names
+    assert names - set(re.findall(r"\w+", text)) == set()
