@@ -13,7 +13,7 @@ from greenpool.core.errors import (
     PoolError,
     PoolFull,
 )
-from greenpool.core.events import Event
+from greenpool.core.events import Event, EventSource
 from greenpool.core.options import PoolOptions
 from greenpool.core.router import ConnectionPool
 from greenpool.core.state import ConnectionState, State
@@ -30,6 +30,7 @@ __all__ = [
     "ConnectionPool",
     "ConnectionState",
     "Event",
+    "EventSource",
     "InvalidToken",
     "PoolClosed",
     "PoolError",

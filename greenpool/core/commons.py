@@ -63,6 +63,10 @@ class Commons(Generic[RawT]):
         self.inherited = False
         self._mailboxes: dict[object, Mailbox] = {}
 
+    @property
+    def max_size(self) -> float:
+        return self.slots.size
+
     def stats(self) -> Stats:
         return self.counters.snapshot(self.parts)
 
@@ -72,7 +76,7 @@ class Commons(Generic[RawT]):
             return
         hub = gevent.get_hub()
         mailbox = self._mailboxes.get(hub) or self._mailboxes.setdefault(hub, Mailbox(listener))
-        mailbox.send(Event(kind, self.options.name, self.safe_origin, seconds, reason))
+        mailbox.send(Event(kind, self.options.name, self.safe_origin, seconds, reason, self))
 
     def tell_router(self) -> None:
         if self.on_activity is not None:
@@ -88,7 +92,7 @@ class Commons(Generic[RawT]):
 
     def inherit(self) -> None:
         """In a forked child: silence this copy, whose news the parent will report."""
-        self.inherited = True
+        self.inherited = self.closed = True
         self.lock = native_lock()
         self.slots = Slots(self.slots.size)
         self.counters = Counters()

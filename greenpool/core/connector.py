@@ -80,6 +80,8 @@ class Connector(Generic[RawT]):
         )
         #: Failures since the last success. While there are any, connects start one at a time.
         self.failures = 0
+        #: Callers of ``warm`` who are waiting. What each is granted will be a spare after all.
+        self.warmers = 0
         self._retry_at = self._paused_until = -math.inf
         self._burst = 0
         self._alarm = Alarm(local.hub, self._resume)
@@ -154,7 +156,7 @@ class Connector(Generic[RawT]):
         if not commons.options.min_idle or commons.hungry:
             return 0
         ready = sum(len(part.idle) + len(part.housekeeper.pinging) for part in commons.parts)
-        return max(commons.options.min_idle - ready, 0)
+        return max(commons.options.min_idle - ready - self.warmers, 0)
 
     def _resume(self) -> None:
         self._burst = 0

@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
 import gevent
 
 from greenpool.core.hubs import log_soon
+from greenpool.core.stats import Stats
 
 log = logging.getLogger("greenpool.events")
 
@@ -20,6 +21,22 @@ EventKind = Literal[
 
 #: Events held for a listener that is behind. Beyond this, the oldest are dropped.
 BACKLOG = 100_000
+
+
+class EventSource(Protocol):
+    """One origin's pool in one process, as a listener sees it.
+
+    It is hashable and can be weakly referenced. Holding it does not keep the pool open.
+    """
+
+    @property
+    def max_size(self) -> float: ...
+
+    @property
+    def closed(self) -> bool:
+        """Whether the pool was closed or collected, or was left behind by a fork."""
+
+    def stats(self) -> Stats: ...
 
 
 @dataclass(slots=True)
@@ -34,7 +51,9 @@ class Event:
     #: How long the connect, wait or loan took, or the age of a retired connection.
     seconds: float
     #: Why a connection was retired, or a connect failed.
-    reason: str | None = None
+    reason: str | None
+    #: Where it came from: the same object for all of a pool's events.
+    source: EventSource = field(repr=False, compare=False)
 
 
 class Mailbox:

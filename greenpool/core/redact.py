@@ -8,7 +8,7 @@ from urllib.parse import unquote
 # People leave "@" and "/" unescaped in passwords, so a login with one runs to the last "@".
 _LOGIN = re.compile(r"(?P<scheme>[\w+.:-]+://)?[^:/@]*(?::(?!//)(?P<password>.*))?@", re.S)
 # In running text, only white space tells where a URI ends.
-_QUOTED_LOGIN = re.compile(r"(?<=://)[^\s:/@]*:\S*@")
+_QUOTED_LOGIN = re.compile(r"(?<=://)[^\s:/@]*:\S*(?=@)")
 _SETTING = re.compile(
     r"(?P<name>(?:pass(?:word|wd)?|pwd|secret|token|key)\s*=\s*)"
     r"""(?P<value>'[^']*'|"[^"]*"|\{[^}]*\}|[^&;\s]+)""",
@@ -24,7 +24,7 @@ def redact(uri: str) -> str:
     for setting in _SETTING.finditer(uri):
         if setting.start() < start < setting.end():
             scheme, start = f"{scheme}***", setting.end()
-    return printable(scheme + _hide_settings(uri[start:]))
+    return printable(scheme + _SETTING.sub(r"\g<name>***", uri[start:]))
 
 
 def describe_error(error: BaseException, uri: str) -> str:
@@ -33,14 +33,22 @@ def describe_error(error: BaseException, uri: str) -> str:
         text = str(error)
     except Exception:
         text = ""
-    for secret in sorted(_secrets(uri), key=len, reverse=True):
-        text = text.replace(secret, "***")
-    text = _QUOTED_LOGIN.sub("", _hide_settings(text))
+    # Secrets may overlap, and hiding one would disguise the rest of another: find all, then cut.
+    spans = [m.span() for secret in _secrets(uri) for m in re.finditer(re.escape(secret), text)]
+    spans += [setting.span("value") for setting in _SETTING.finditer(text)]
+    spans += [login.span() for login in _QUOTED_LOGIN.finditer(text)]
+    text = _hide(text, spans)
     return printable(f"{type(error).__name__}: {text}" if text else type(error).__name__)
 
 
-def _hide_settings(text: str) -> str:
-    return _SETTING.sub(r"\g<name>***", text)
+def _hide(text: str, spans: list[tuple[int, int]]) -> str:
+    shown: list[str] = []
+    position = 0
+    for start, end in sorted(spans):
+        if start > position or not shown:
+            shown.append(text[position:start])
+        position = max(position, end)
+    return "***".join([*shown, text[position:]])
 
 
 def _secrets(uri: str) -> set[str]:

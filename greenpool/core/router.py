@@ -11,7 +11,7 @@ import gevent
 from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
 from greenpool.core.errors import PoolClosed, PoolError
 from greenpool.core.hubs import native_lock, weakly
-from greenpool.core.options import Options, PoolOptions
+from greenpool.core.options import Options, PoolOptions, check_seconds
 from greenpool.core.stats import Counters, Stats
 from greenpool.core.token import Lease, Token
 from greenpool.core.uri_pool import URIPool, close_all, not_ours
@@ -110,6 +110,7 @@ class ConnectionPool(Generic[RawT]):
 
     def close(self, timeout: float = 0) -> None:
         """Close every origin's pool, giving all loans ``timeout`` seconds to end. May yield."""
+        check_seconds("timeout", timeout, zero=True)
         self._closed = True
         close_all(self.pools(), timeout)
 

@@ -155,8 +155,14 @@ class URIPool(Generic[RawT]):
         local = self._enter()
         connector = local.connector
         waiter = Waiter(local.commons.options, monotonic())
-        if not local.states and (state := local.queue.wait(waiter)) is not None:
-            local.release(state, monotonic())
+        if not local.states:
+            connector.warmers += 1
+            try:
+                state = local.queue.wait(waiter)
+            finally:
+                connector.warmers -= 1
+            if state is not None:
+                local.release(state, monotonic())
         connector.grow()
         wait_until(
             lambda: connector.failures or not connector.attempts, waiter.deadline - monotonic()
@@ -202,7 +208,7 @@ class URIPool(Generic[RawT]):
 
     @property
     def max_size(self) -> float:
-        return self._commons.slots.size
+        return self._commons.max_size
 
     @property
     def closed(self) -> bool:

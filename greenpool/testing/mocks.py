@@ -9,6 +9,8 @@ from itertools import count
 import gevent
 
 from greenpool.core.connection import Connection
+from greenpool.core.hubs import FOREVER
+from greenpool.core.options import check_count, check_seconds
 
 _ports = count(1)
 
@@ -93,6 +95,12 @@ class MockMaker:
         for name, rate in (("fail_rate", fail_rate), ("close_rate", close_rate)):
             if not 0 <= rate <= 1:
                 raise ValueError(f"{name} must be between 0 and 1, not {rate!r}")
+        if not callable(connect_time):
+            check_seconds("connect_time", connect_time, zero=True)
+        if max_borrowers is not None:
+            check_count("max_borrowers", max_borrowers, least=1)
+        if error is not None and not callable(error):
+            raise TypeError(f"error must be an exception class or a function, not {error!r}")
         self.connection_class = connection_class
         self.connect_time = connect_time
         self.error = error
@@ -115,7 +123,7 @@ class MockMaker:
         error = self.error
         seconds = self.connect_time() if callable(self.connect_time) else self.connect_time
         if seconds:
-            gevent.sleep(min(seconds, 1e8))
+            gevent.sleep(min(seconds, FOREVER))
         if error is not None:
             raise error()
         if self.fail_rate and self._rng.random() < self.fail_rate:

@@ -1,0 +1,73 @@
+import logging
+import sys
+import time
+from weakref import WeakSet
+
+import pytest
+
+from greenpool import ConnectionPool, URIPool
+from greenpool.testing import MockMaker
+from tests.core.support import URI, settle
+
+
+@pytest.fixture
+def maker():
+    return MockMaker()
+
+
+@pytest.fixture
+def pools():
+    made = WeakSet()
+    yield made
+    for pool in list(made):
+        pool.close()
+    settle()
+
+
+@pytest.fixture
+def new_pool(maker, pools):
+    def new(maker=maker, uri=URI, **options):
+        pools.add(pool := URIPool(uri, maker, **{"borrow_timeout": 10, **options}))
+        return pool
+
+    return new
+
+
+@pytest.fixture
+def new_router(maker, pools):
+    def new(maker=maker, **options):
+        pools.add(router := ConnectionPool(maker, **{"borrow_timeout": 10, **options}))
+        return router
+
+    return new
+
+
+@pytest.fixture
+def logs(caplog):
+    caplog.set_level(logging.DEBUG, "greenpool")
+    return caplog
+
+
+class Clock:
+    """The real clock, plus what has been skipped. The event loop's timers do not skip."""
+
+    skipped = 0.0
+
+    def __call__(self):
+        return time.monotonic() + self.skipped
+
+    def skip(self, seconds, *pools):
+        """Jump ahead, and have ``pools`` do the background work that has come due."""
+        self.skipped += seconds
+        for pool in pools:
+            pool.resize(pool.max_size)
+        settle()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("greenpool.core.") and hasattr(module, "monotonic"):
+            monkeypatch.setattr(module, "monotonic", clock)
+    return clock

@@ -1,0 +1,96 @@
+"""Makers and connections that misbehave."""
+
+import pytest
+
+from greenpool import ConnectError, Connection, PoolError
+from greenpool.testing import MockMaker
+from tests.core.support import assert_whole, connection_with, explode, fill, hang
+from tests.support import eventually
+
+
+class Unprintable(Exception):
+    __str__ = explode
+
+    def __bool__(self):
+        return False
+
+
+def test_three_members_make_a_connection(new_pool, maker):
+    class Least(Connection):
+        raw = "raw"
+
+        def is_open(self):
+            return True
+
+        def close(self):
+            self.raw = "closed"
+
+    maker.make_connection = lambda uri: Least()
+    with new_pool() as pool:
+        first, second = fill(pool, 1) + fill(pool, 1)
+    assert (first is second, first.raw, first.ping()) == (True, "closed", True)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda uri: None, "returned a NoneType, not a greenpool.Connection"),
+        (lambda uri: Connection(), r"does not define is_open\(\)"),
+        (MockMaker(close_rate=1).make_connection, "closed already"),
+        (lambda uri: Connection, "returned a type"),
+        (MockMaker(error=Unprintable).make_connection, "Unprintable"),
+    ],
+)
+def test_a_useless_result_is_a_clear_error(new_pool, maker, make, message):
+    pool = new_pool(max_size=1)
+    maker.make_connection = make
+    with pytest.raises(ConnectError, match=message):
+        pool.borrow()
+    del maker.make_connection
+    assert_whole(pool, maker)
+
+
+def test_a_connection_that_is_made_twice_is_not_lent_twice(new_pool, maker):
+    pool = new_pool()
+    with pool.connection() as raw:
+        maker.make_connection = lambda uri: raw
+        with pytest.raises(PoolError, match="pooled already"):
+            pool.borrow(timeout=0.05)
+        assert raw.alive
+
+
+@pytest.mark.parametrize("fault", [explode, hang])
+@pytest.mark.parametrize("hook", ["is_open", "lend", "reset", "close"])
+def test_a_hook_that_raises_or_hangs_costs_one_connection(new_pool, maker, caplog, hook, fault):
+    pool = new_pool(max_size=1, connect_timeout=0.1)
+    [connection] = fill(pool, 1)
+
+    def faulty(*args):
+        connection.closes += hook == "close"
+        fault()
+
+    setattr(connection, hook, faulty)
+    if hook == "lend":
+        with pytest.raises(PoolError, match=r"lend\(\) failed"):
+            pool.borrow()
+    else:
+        (pool.discard if hook == "close" else pool.restore)(pool.borrow())
+    eventually(lambda: connection.closed and f"{hook}() failed" in caplog.text)
+    assert_whole(pool, maker)
+
+
+def test_a_limit_that_turns_to_rubbish_costs_one_connection(new_pool, maker, caplog):
+    pool = new_pool(max_size=1)
+    fill(pool, 1)[0].max_borrowers = None
+    assert fill(pool, 1) == maker.connections[1:]
+    assert "max_borrowers failed" in caplog.text
+    assert_whole(pool, maker)
+
+
+def test_an_address_that_cannot_be_read_is_left_out(new_pool):
+    maker = MockMaker(connection_with(local_address=property(explode, lambda *_: None)))
+    pool = new_pool(maker, max_size=1)
+    with pool.borrow() as token:
+        assert "local" not in repr(token) + pool.describe()
+        pool.discard(token)
+    assert_whole(pool, maker)

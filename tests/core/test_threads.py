@@ -1,0 +1,135 @@
+import threading
+
+import gevent
+import pytest
+from gevent.threadpool import ThreadPool
+
+from greenpool import BorrowTimeout, PoolFull
+from greenpool.testing import MockConnection, MockMaker
+from tests.core.support import assert_whole, fill
+from tests.support import eventually
+
+
+def in_threads(count, function, *, block=False):
+    """Return what ``function`` returned or raised on each thread. ``block`` stops this hub."""
+    outcomes = []
+
+    def run():
+        try:
+            outcomes.append(function())
+        except BaseException as error:
+            outcomes.append(error)
+
+    threads = [threading.Thread(target=run, daemon=True) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    if not block:
+        eventually(lambda: len(outcomes) == count, timeout=30)
+    for thread in threads:
+        thread.join(30)
+    return outcomes
+
+
+class Homebound(MockConnection):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.hub = gevent.get_hub()
+
+
+@pytest.mark.parametrize("max_borrowers", [1, 3])
+def test_threads_share_the_cap_but_never_a_connection(new_pool, max_borrowers):
+    maker = MockMaker(Homebound, max_borrowers=max_borrowers)
+    pool = new_pool(maker, max_size=2)
+
+    def calls():
+        for _ in range(15):
+            with pool.connection() as raw:
+                gevent.sleep(0.001)
+                assert raw.alive and raw.hub is gevent.get_hub()
+                # Newest first, so that a connection and its replacement are not both counted.
+                assert sum(not made.closed for made in maker.connections[::-1]) <= 2
+
+    def work():
+        gevent.joinall([gevent.spawn(calls) for _ in range(3)], raise_error=True)
+
+    here = gevent.spawn(work)
+    assert in_threads(4, work) == [None] * 4
+    here.get()
+    assert pool.stats().borrows == 225
+    assert_whole(pool, maker)
+
+
+def test_gevents_threadpool_can_borrow(new_pool, maker):
+    pool = new_pool(max_size=2)
+    workers = ThreadPool(3)
+    try:
+        assert len(workers.map(lambda _: fill(pool, 1), range(12))) == 12
+        assert_whole(pool, maker)
+    finally:
+        workers.kill()
+
+
+def test_a_hub_that_is_not_running_gives_up_its_idle_connection(new_pool):
+    pool = new_pool(max_size=1)
+    [ours] = fill(pool, 1)
+    [[theirs]] = in_threads(1, lambda: fill(pool, 1), block=True)
+    assert ours.closed and theirs is not ours
+
+
+@pytest.mark.parametrize("block", [True, False])
+@pytest.mark.parametrize("ending", ["restored", "dropped"])
+def test_a_loan_that_ends_on_another_thread_frees_its_slot(new_pool, ending, block):
+    pool = new_pool(max_size=1)
+    tokens = [pool.borrow()]
+    raw = tokens[0].raw
+
+    def elsewhere():
+        pool.restore(tokens[0]) if ending == "restored" else tokens.clear()
+        return fill(pool, 1)
+
+    [[theirs]] = in_threads(1, elsewhere, block=block)
+    assert theirs is not raw
+    assert len(fill(pool, 1)) == 1
+    assert (raw.closes, pool.stats().reclaimed) == ((1, 0) if ending == "restored" else (0, 1))
+
+
+def test_what_an_ended_thread_left_is_closed(new_pool, maker):
+    pool = new_pool(hold_warning=0.1)
+    [left] = in_threads(1, lambda: fill(pool, 3))
+    fill(pool, 1)
+    eventually(lambda: all(connection.closed for connection in left))
+    assert pool.stats().borrows == 4
+    assert_whole(pool, maker)
+
+
+def test_a_thread_that_ends_in_mid_connect_loses_no_slot(new_pool, maker):
+    maker.connect_time = 3600
+    pool = new_pool(max_size=1, connect_timeout=60, hold_warning=0.1)
+    [error] = in_threads(1, lambda: pool.borrow(timeout=0.01))
+    assert isinstance(error, BorrowTimeout)
+    maker.connect_time = 0
+    assert len(fill(pool, 1)) == 1
+    assert_whole(pool, maker)
+
+
+def test_a_lone_greenlet_that_borrows_twice_times_out(new_pool):
+    pool = new_pool(max_size=1)
+
+    def twice():
+        with pool.connection():
+            pool.borrow(timeout=0.02)
+
+    assert [type(error) for error in in_threads(1, twice)] == [BorrowTimeout]
+
+
+def test_a_full_pool_is_full_for_every_thread(new_pool):
+    pool = new_pool(max_size=1, max_waiters=0)
+    with pool.connection():
+        assert [type(error) for error in in_threads(1, pool.borrow)] == [PoolFull]
+
+
+def test_any_thread_can_close_the_pool(new_pool, maker):
+    pool = new_pool()
+    fill(pool, 3)
+    assert in_threads(1, pool.close, block=True) == [None]
+    assert not maker.open
