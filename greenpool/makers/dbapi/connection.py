@@ -116,6 +116,16 @@ class OtherConnection(DBAPIConnection):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.raw))
 
 
+class Cohort:
+    """The connections that a maker has made since one of them last met silence.
+
+    What silenced one, such as a firewall that forgot it, has probably silenced the rest, and
+    nothing on an idle socket shows that. Each would cost some caller a whole read timeout.
+    """
+
+    in_doubt = False
+
+
 class ServerConnection(DBAPIConnection):
     """From a driver whose socket and state can be seen."""
 
@@ -128,7 +138,9 @@ class ServerConnection(DBAPIConnection):
         if descriptor is None:
             raise ConnectionError("connect() returned a connection that is not open")
         self._readable = tcp.readable_probe(descriptor)
-        self._read_timeout = read_timeout
+        self.cohort = Cohort()
+        #: What each loan starts with.
+        self.read_timeout = read_timeout
         self._timeout_changed = False
         self._user_timeout = read_timeout if read_timeout < math.inf else _UNACKNOWLEDGED
         with _socket_at(descriptor) as sock:
@@ -144,13 +156,17 @@ class ServerConnection(DBAPIConnection):
         """Say whether some greenlet is waiting on its socket at this moment."""
         raise NotImplementedError
 
+    def met_silence(self) -> bool:
+        """Say whether a read timeout has closed it."""
+        raise NotImplementedError
+
     def limit_waits(self, seconds: float) -> None:
         """Have the driver give up, and close, after waiting that long for the server."""
         raise NotImplementedError
 
     def is_open(self) -> bool:
         """A server that ends an idle session says so or hangs up, and either can be read."""
-        return self.is_quiet() and not self._readable()
+        return self.is_quiet() and not (self.cohort.in_doubt or self._readable())
 
     def ping(self) -> bool:
         self.execute("SELECT 1")
@@ -165,12 +181,14 @@ class ServerConnection(DBAPIConnection):
 
     def end_loan(self) -> bool:
         if self._timeout_changed:
-            self._set_timeouts(self._read_timeout, self._user_timeout)
+            self._set_timeouts(self.read_timeout, self._user_timeout)
             self._timeout_changed = False
         return self.is_quiet()
 
     def close(self) -> None:
         """Never yields. If a greenlet is waiting on it, that one wakes to an error and closes."""
+        if self.met_silence():
+            self.cohort.in_doubt = True
         descriptor = self.fileno()
         if descriptor is None:
             return

@@ -21,6 +21,7 @@ class Line:
 
     def __init__(self, timeout: float = math.inf) -> None:
         self.timeout = timeout
+        self.met_silence = False
         #: The descriptor that a greenlet is waiting on now.
         self.waiting_on: int | None = None
 
@@ -41,7 +42,9 @@ class Line:
             timer.close()
             watcher.close()
 
-    def complaint(self) -> str:
+    def give_up(self) -> str:
+        """Note that the read timeout has passed, and return what to tell the caller."""
+        self.met_silence = True
         return f"the server was silent for {self.timeout:g} s (read_timeout), so we hung up"
 
 
@@ -58,6 +61,9 @@ class LibpqConnection(ServerConnection):
 
     def is_waiting(self) -> bool:
         return self._line.waiting_on is not None
+
+    def met_silence(self) -> bool:
+        return self._line.met_silence
 
     def limit_waits(self, seconds: float) -> None:
         self._line.timeout = seconds

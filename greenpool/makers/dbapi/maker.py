@@ -10,7 +10,12 @@ from typing import Any, TypeVar
 
 from greenpool.core.options import check_seconds
 from greenpool.core.uri_pool import URIPool
-from greenpool.makers.dbapi.connection import DBAPIConnection, OtherConnection, ServerConnection
+from greenpool.makers.dbapi.connection import (
+    Cohort,
+    DBAPIConnection,
+    OtherConnection,
+    ServerConnection,
+)
 from greenpool.makers.dbapi.hooks import connecting
 
 RawT = TypeVar("RawT")
@@ -33,6 +38,7 @@ class DBAPIMaker:
             )
         self._connect = connect
         self._read_timeout = check_seconds("read_timeout", read_timeout)
+        self._cohort = Cohort()
 
     def make_connection(self, uri: str) -> DBAPIConnection:
         connection = open_connection(self._connect, self._read_timeout)
@@ -41,6 +47,10 @@ class DBAPIMaker:
         except BaseException:
             connection.close()
             raise
+        if isinstance(connection, ServerConnection):
+            if self._cohort.in_doubt:
+                self._cohort = Cohort()
+            connection.cohort = self._cohort
         return connection
 
 

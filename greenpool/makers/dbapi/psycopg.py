@@ -57,7 +57,7 @@ class _Line(Line):
     def _await_server(self, events: int) -> None:
         try:
             if not self.wait_for(self._pgconn.socket, events, self.timeout):
-                raise psycopg.OperationalError(self.complaint())
+                raise psycopg.OperationalError(self.give_up())
         except BaseException as error:
             try:
                 if isinstance(error, KeyboardInterrupt) and (raw := self._raw()):

@@ -53,7 +53,7 @@ class _Callback:
         while (state := raw.poll()) != extensions.POLL_OK:
             if raw.status in _CONNECTED:
                 if not line.wait_for(raw.fileno(), _EVENTS[state], line.timeout):
-                    raise psycopg2.OperationalError(line.complaint())
+                    raise psycopg2.OperationalError(line.give_up())
             elif not line.wait_for(raw.fileno(), _EVENTS[state], _connect_timeout(raw)):
                 raise psycopg2.OperationalError("connection timeout expired")
 

@@ -39,10 +39,12 @@ class _Queries:
     def __init__(self, raw: Any) -> None:
         self.running = 0
         self.isolation_changed = False
+        self.met_silence = False
         self._raw = ref(raw.query.__self__)
         self._query = raw.query.__func__
         raw.query = self.query
         raw.next_result = partial(self._run, raw.next_result.__func__)
+        raw._read_ok_packet = partial(self._run, raw._read_ok_packet.__func__)  # commit and others
 
     def query(self, sql: Any, unbuffered: bool = False) -> int:
         rows = self._run(self._query, sql, unbuffered)
@@ -61,7 +63,9 @@ class _Queries:
         self.running += 1
         try:
             return method(raw, *args, **kwargs)
-        except (pymysql.MySQLError, UnicodeEncodeError):
+        except (pymysql.MySQLError, UnicodeEncodeError) as error:
+            if not raw.open and isinstance(error.__context__, TimeoutError):
+                self.met_silence = True
             raw.server_status |= _IN_TRANSACTION
             raise
         except BaseException:
@@ -101,6 +105,9 @@ class DriverConnection(ServerConnection):
 
     def is_waiting(self) -> bool:
         return bool(self._queries.running)
+
+    def met_silence(self) -> bool:
+        return self._queries.met_silence
 
     def limit_waits(self, seconds: float) -> None:
         self.raw._read_timeout = self.raw._write_timeout = seconds if seconds < math.inf else None

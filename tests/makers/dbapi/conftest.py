@@ -4,7 +4,6 @@ import pytest
 
 from greenpool import URIPool
 from greenpool.makers import DBAPIMaker
-from greenpool.testing import FaultProxy
 
 
 @pytest.fixture
@@ -17,9 +16,3 @@ def make_pool(driver):
             return pools.enter_context(URIPool("app", maker, max_size=max_size, **options))
 
         yield make
-
-
-@pytest.fixture
-def proxy(driver):
-    with FaultProxy(driver.server.host, driver.server.port) as proxy:
-        yield proxy

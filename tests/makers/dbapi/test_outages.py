@@ -14,28 +14,60 @@ from tests.drivers import run
 from tests.support import eventually
 
 
-def test_a_silent_greeting_times_out_and_the_pool_recovers(driver, make_pool, proxy):
-    pool = make_pool(lambda: driver.connect(proxy.port), connect_timeout=0.1, connect_grace=0.1)
-    proxy.silence()
+def test_a_silent_greeting_times_out_and_the_pool_recovers(driver, make_pool, network):
+    pool = make_pool(lambda: driver.connect(network.port), connect_timeout=0.1, connect_grace=0.1)
+    network.silence()
     with pytest.raises(ConnectTimeout):
         pool.borrow()
-    proxy.heal()
+    network.heal()
     with pool.connection(connect_timeout=10) as connection:
         assert run(connection, "SELECT 7") == 7
-        eventually(lambda: proxy.open == 1)
+        eventually(lambda: network.open == 1)
 
 
 @pytest.mark.parametrize("tls", [False, True])
-def test_silence_in_a_query_times_out_and_the_pool_recovers(driver, make_pool, proxy, certs, tls):
+def test_silence_in_a_query_times_out_and_the_pool_recovers(driver, make_pool, network, certs, tls):
     options = driver.tls_options(certs) if tls else {}
-    pool = make_pool(lambda: driver.connect(proxy.port, **options), read_timeout=0.2)
+    pool = make_pool(lambda: driver.connect(network.port, **options), read_timeout=0.2)
     with pytest.raises(driver.module.OperationalError), pool.connection() as connection:
-        proxy.silence()
+        network.silence()
         run(connection, "SELECT 1")
-    proxy.heal()
+    network.heal()
     with pool.connection() as connection:
         assert run(connection, "SELECT 7") == 7
-        eventually(lambda: proxy.open == 1)
+        eventually(lambda: network.open == 1)
+
+
+def fill(pool):
+    for token in [pool.borrow() for _ in range(pool.max_size)]:
+        pool.restore(token)
+
+
+@pytest.mark.parametrize("step", ["query", "commit"])
+def test_idle_connections_that_went_silent_cost_one_failure_in_all(
+    driver, make_pool, network, step
+):
+    pool = make_pool(lambda: driver.connect(network.port), max_size=3)
+    fill(pool)
+    with pytest.raises(driver.module.OperationalError), pool.connection() as connection:
+        run(connection, "SELECT 1")
+        network.silence()
+        network.heal()
+        set_read_timeout(connection, 0.05)
+        connection.commit() if step == "commit" else run(connection, "SELECT 1")
+    for _ in range(2):
+        with pool.connection() as connection:
+            assert pool.stats().created == 4
+            assert run(connection, "SELECT 7") == 7
+
+
+def test_a_callers_own_timeout_casts_no_doubt_on_other_connections(driver, make_pool):
+    pool = make_pool(max_size=2)
+    fill(pool)
+    with pool.connection() as connection, gevent.Timeout(0.02, False):
+        run(connection, driver.sleep_sql(2))
+    with pool.connection():
+        assert (pool.stats().created, pool.stats().closed) == (2, 1)
 
 
 def test_a_loan_can_raise_the_read_timeout_for_itself_alone(driver, make_pool):
@@ -54,11 +86,11 @@ def test_a_hub_that_was_held_up_does_not_time_out_a_query_that_was_answered(driv
         assert run(connection, "SELECT 7") == 7
 
 
-def test_a_rollback_that_hangs_is_given_up(driver, make_pool, proxy):
-    pool = make_pool(lambda: driver.connect(proxy.port), connect_timeout=0.2)
+def test_a_rollback_that_hangs_is_given_up(driver, make_pool, network):
+    pool = make_pool(lambda: driver.connect(network.port), connect_timeout=0.2)
     with pool.connection(connect_timeout=10) as connection:
         run(connection, "SELECT 1")
-        proxy.silence()
+        network.silence()
     assert pool.stats().size == 0
 
 
@@ -119,19 +151,19 @@ def test_no_caller_notices_a_restart(driver, make_pool):
     use_all()
 
 
-def test_a_refusal_carries_the_drivers_error(driver, make_pool, proxy):
-    proxy.refuse()
+def test_a_refusal_carries_the_drivers_error(driver, make_pool, network):
+    network.refuse()
     with pytest.raises(ConnectError, match="refused") as caught:
-        make_pool(lambda: driver.connect(proxy.port)).borrow()
+        make_pool(lambda: driver.connect(network.port)).borrow()
     assert isinstance(caught.value.__cause__, driver.module.OperationalError)
 
 
-def test_a_ping_finds_a_silent_server_and_leaves_no_transaction(driver, make_pool, proxy):
-    pool = make_pool(lambda: driver.connect(proxy.port), read_timeout=0.2, ping_interval=0.02)
+def test_a_ping_finds_a_silent_server_and_leaves_no_transaction(driver, make_pool, network):
+    pool = make_pool(lambda: driver.connect(network.port), read_timeout=0.2, ping_interval=0.02)
     with pool.borrow() as token:
         assert token.connection.ping()
         assert not token.connection.in_transaction()
-    proxy.silence()
+    network.silence()
     eventually(lambda: pool.stats().closed == 1)
 
 

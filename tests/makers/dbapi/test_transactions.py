@@ -99,13 +99,13 @@ def test_a_reader_leaves_no_old_snapshot_to_the_next(driver, table, make_pool):
 
 
 @either_mode
-def test_no_round_trip_is_made_unless_a_transaction_is_open(driver, make_pool, proxy, autocommit):
-    pool = make_pool(lambda: driver.connect(proxy.port, autocommit=autocommit), read_timeout=1)
+def test_no_round_trip_is_made_unless_a_transaction_is_open(driver, make_pool, network, autocommit):
+    pool = make_pool(lambda: driver.connect(network.port, autocommit=autocommit), read_timeout=1)
     with pool.connection() as connection:
         run(connection, "SELECT 1")
         if not autocommit:
             connection.commit()
-        proxy.silence()
+        network.silence()
     with pool.connection() as again:
         assert again is connection
 
