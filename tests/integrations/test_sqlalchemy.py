@@ -1,0 +1,252 @@
+"""``GreenPool`` under real engines. These also fail if SQLAlchemy's private pool hooks change."""
+
+import gc
+import math
+from functools import partial
+
+import gevent
+import pytest
+from gevent.event import Event
+from sqlalchemy import create_engine, event, exc, text
+from sqlalchemy.orm import Session
+
+from greenpool.integrations.sqlalchemy import GreenPool
+from greenpool.makers.dbapi import set_read_timeout
+from tests.support import eventually, run_python
+
+one_driver = pytest.mark.parametrize("driver", ["pymysql"], indirect=True)
+EVENTS = ("first_connect", "connect", "checkout", "reset", "checkin", "invalidate", "close")
+
+
+@pytest.fixture
+def make_engine(driver):
+    engines = []
+
+    def make(port=None, **options):
+        engines.append(create_engine(driver.url(port), poolclass=GreenPool, **options))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.dispose()
+
+
+def scalar(engine, sql):
+    with engine.connect() as connection:
+        return connection.scalar(text(sql))
+
+
+def record_events(engine):
+    seen = []
+    for name in EVENTS:
+        event.listen(engine, name, partial(lambda name, *_: seen.append(name), name))
+    return seen
+
+
+def test_pool_size_caps_a_crowd_on_a_cold_engine(driver, make_engine):
+    engine = make_engine(pool_size=3)
+    callers = [gevent.spawn(scalar, engine, driver.session_sql) for _ in range(50)]
+    assert len({caller.get() for caller in callers}) <= 3
+    eventually(lambda: engine.pool.checkedin() == 3)
+    assert (engine.pool.size(), engine.pool.checkedout(), engine.pool.overflow()) == (3, 0, 0)
+
+
+@one_driver
+@pytest.mark.parametrize("pool_timeout", [0, 0.2])
+def test_max_overflow_adds_to_the_cap_and_pool_timeout_ends_the_wait(make_engine, pool_timeout):
+    engine = make_engine(pool_size=1, max_overflow=1, pool_timeout=pool_timeout)
+    with engine.connect(), engine.connect(), pytest.raises(exc.TimeoutError):
+        assert engine.pool.overflow() == 1
+        engine.connect()
+
+
+@pytest.mark.parametrize("options", [{"pool_size": 0}, {"max_overflow": -1}])
+def test_sqlalchemys_ways_of_saying_no_limit_work(options):
+    engine = create_engine("sqlite://", poolclass=GreenPool, **options)
+    assert engine.pool.uri_pool.max_size == math.inf
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"pool_size": -2}, {"pool_timeout": -1}, {"read_timeout": 0}, {"pool_options": {"idle": 1}}],
+)
+def test_a_bad_setting_is_refused_at_once(options):
+    with pytest.raises((TypeError, ValueError), match=r"pool_size|_timeout|'idle'"):
+        create_engine("sqlite://", poolclass=GreenPool, **options)
+
+
+def test_a_kill_between_two_writes_commits_nothing(driver, table, make_engine):
+    engine = make_engine(pool_size=1)
+    halfway = Event()
+
+    def write():
+        with Session(engine) as session, session.begin():
+            session.execute(text(f"INSERT INTO {table} VALUES (1)"))
+            halfway.set()
+            session.execute(text(driver.sleep_sql(2)))
+
+    writer = gevent.spawn(write)
+    assert halfway.wait(10)
+    writer.kill()
+    with engine.begin() as connection:
+        connection.execute(text(f"INSERT INTO {table} VALUES (2)"))
+    assert driver.admin(f"SELECT sum(n) FROM {table}") == 2
+
+
+def test_an_sql_error_keeps_the_connection_and_its_isolation_level(driver, make_engine):
+    engine = make_engine(pool_size=1, isolation_level="SERIALIZABLE")
+    with pytest.raises(exc.ProgrammingError), engine.connect() as connection:
+        connection.execution_options(isolation_level="AUTOCOMMIT").execute(text("nonsense"))
+    with engine.connect() as connection:
+        assert connection.get_isolation_level() == "SERIALIZABLE"
+    assert engine.pool.uri_pool.stats().created == 1
+
+
+def test_a_killed_session_is_skipped_without_pre_ping(driver, make_engine):
+    engine = make_engine()
+    session = scalar(engine, driver.session_sql)
+    driver.kill(session)
+    eventually(lambda: not driver.has_session(session))
+    assert scalar(engine, driver.session_sql) != session
+
+
+def test_connect_failures_are_operational_errors(make_engine, network):
+    engine = make_engine(network.port, pool_options={"connect_timeout": 0.3})
+    network.silence()
+    with pytest.raises(exc.OperationalError, match="could not connect"):
+        engine.connect()
+    network.refuse()
+    with pytest.raises(exc.OperationalError, match="refused"):
+        engine.connect()
+    network.heal()
+    assert scalar(engine, "SELECT 7") == 7
+
+
+def test_a_silent_query_is_a_disconnect_that_renews_the_pool(make_engine, network):
+    engine = make_engine(network.port, read_timeout=0.2)
+    with engine.connect(), engine.connect():
+        assert engine.pool.checkedout() == 2
+    network.silence()
+    with pytest.raises(exc.OperationalError) as caught:
+        scalar(engine, "SELECT 1")
+    assert caught.value.connection_invalidated
+    network.heal()
+    assert scalar(engine, "SELECT 7") == 7
+
+
+@one_driver
+def test_the_reconnect_after_a_failed_pre_ping_is_bounded_too(make_engine, network):
+    options = {"connect_timeout": 0.3}
+    engine = make_engine(network.port, pool_pre_ping=True, read_timeout=0.2, pool_options=options)
+    scalar(engine, "SELECT 1")
+    network.silence()
+    with pytest.raises(exc.OperationalError, match="could not connect within"):
+        engine.connect()
+    network.heal()
+    scalar(engine, "SELECT 1")
+    network.silence()
+    network.heal()
+    assert scalar(engine, "SELECT 7") == 7
+
+
+@one_driver
+def test_a_raised_read_timeout_ends_with_the_checkout(driver, make_engine):
+    engine = make_engine(read_timeout=0.15)
+    with engine.connect() as connection:
+        set_read_timeout(connection.connection.dbapi_connection, 30)
+        connection.execute(text(driver.sleep_sql(0.25)))
+    with pytest.raises(exc.OperationalError):
+        scalar(engine, driver.sleep_sql(2))
+
+
+@one_driver
+def test_events_are_those_of_the_stock_pool(driver, make_engine):
+    def life_of(engine):
+        seen = record_events(engine)
+        scalar(engine, "SELECT 1")
+        with engine.connect() as connection:
+            connection.invalidate()
+        with engine.connect() as connection:
+            connection.connection.invalidate(soft=True)
+        scalar(engine, "SELECT 1")
+        engine.dispose()
+        return seen
+
+    assert life_of(make_engine()) == life_of(create_engine(driver.url()))
+
+
+@one_driver
+def test_pool_recycle_replaces_an_old_connection(driver, make_engine):
+    engine = make_engine(pool_recycle=0.1)
+    first = scalar(engine, driver.session_sql)
+    eventually(lambda: scalar(engine, driver.session_sql) != first)
+
+
+@one_driver
+def test_a_detached_connection_lives_on_and_frees_its_slot(driver, make_engine):
+    engine = make_engine(pool_size=1)
+    with engine.connect() as detached:
+        detached.detach()
+        assert scalar(engine, driver.session_sql) != detached.scalar(text(driver.session_sql))
+
+
+@one_driver
+def test_dispose_spares_loans_and_waiters_and_keeps_the_settings(driver, make_engine):
+    engine = make_engine(pool_size=1, pool_timeout=7, pool_logging_name="orders")
+    with engine.connect() as held:
+        waiter = gevent.spawn(scalar, engine, "SELECT 7")
+        eventually(lambda: engine.pool.uri_pool.stats().waiting)
+        engine.dispose()
+        session = held.scalar(text(driver.session_sql))
+    assert waiter.get() == 7
+    eventually(lambda: not driver.has_session(session))
+    pool = engine.pool
+    assert (pool.uri_pool.max_size, pool.timeout(), pool.uri_pool.name) == (1, 7, "orders")
+
+
+def test_a_collected_connection_gives_its_slot_back_with_no_query_from_the_collector(
+    driver, table, make_engine
+):
+    engine = make_engine(pool_size=1)
+    engine.connect().execute(text(f"INSERT INTO {table} VALUES (1)"))
+    seen = record_events(engine)
+    gc.collect()
+    assert seen == ["checkin"]
+    with engine.begin() as connection:
+        connection.execute(text(f"INSERT INTO {table} VALUES (1)"))
+    assert engine.pool.uri_pool.stats().reclaimed == 1
+
+
+def test_a_child_gets_its_own_connections_without_dispose(postgres):
+    source = """
+        from gevent import monkey; monkey.patch_all()
+        import os, sys
+        from sqlalchemy import create_engine, text
+        from greenpool.integrations.sqlalchemy import GreenPool
+
+        def session():
+            with engine.connect() as connection:
+                return connection.scalar(text("SELECT pg_backend_pid()"))
+
+        engine = create_engine(sys.argv[1].replace(":", "+psycopg:", 1), poolclass=GreenPool)
+        parents = session()
+        if not os.fork():
+            print(session() != parents)
+            engine.dispose()
+            sys.exit()
+        os.waitpid(-1, 0)
+        print(session() == parents)
+    """
+    assert run_python(source, postgres.url) == "True\nTrue\n"
+
+
+def test_without_sqlalchemy_the_import_says_what_to_install():
+    source = """
+        import sys
+        sys.modules["sqlalchemy"] = None
+        try:
+            import greenpool.integrations.sqlalchemy
+        except ImportError as error:
+            print(error)
+    """
+    assert "pip install SQLAlchemy" in run_python(source)
