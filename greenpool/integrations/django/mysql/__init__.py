@@ -1,0 +1,1 @@
+"""The pooled MySQL and MariaDB backend, over PyMySQL."""

@@ -1,0 +1,1 @@
+"""The pooled PostgreSQL backend, over psycopg or psycopg2."""

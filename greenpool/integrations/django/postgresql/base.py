@@ -1,0 +1,32 @@
+"""What Django loads for ``ENGINE = "greenpool.integrations.django.postgresql"``."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import Any
+
+from greenpool.integrations import needs
+from greenpool.integrations.django.wrapper import PooledWrapper
+
+if find_spec("psycopg2") is None:
+    with needs("psycopg", extra="psycopg"):
+        import psycopg  # noqa: F401
+
+from django.db.backends.postgresql import base  # type: ignore[import-untyped]
+
+
+class DatabaseWrapper(PooledWrapper, base.DatabaseWrapper):  # type: ignore[misc]
+    shared_facts = ("isolation_level", "pg_version")
+    pool = None  # Django's own
+
+    _server_cursors: tuple[Any, ...] = ()
+
+    def create_cursor(self, name: str | None = None) -> Any:
+        cursor = super().create_cursor(name)
+        if name:
+            self._server_cursors = (*(c for c in self._server_cursors if not c.closed), cursor)
+        return cursor
+
+    def _has_open_cursor(self) -> bool:
+        cursors, self._server_cursors = self._server_cursors, ()
+        return bool(cursors) and not all(cursor.closed for cursor in cursors)
