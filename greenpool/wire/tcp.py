@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from gevent import select as cooperative
 from gevent import sleep
 from gevent.monkey import get_original
-from gevent.socket import socket
+from gevent.socket import socket, wait_write
 
 from greenpool.forking import on_fork, sever
 from greenpool.wire.dns import resolve
@@ -51,7 +51,6 @@ def connect(
     """
     addresses = deque(resolve(host, port))
     racing: dict[int, SocketT] = {}
-    poller = cooperative.poll()
     failure: tuple[Any, ...] = ("the name has no address",)
     try:
         while addresses or racing:
@@ -63,9 +62,7 @@ def connect(
                     failure = error.args
                     continue
                 racing[sock.fileno()] = sock
-                poller.register(sock.fileno(), _POLLOUT)
-            for descriptor, _ in poller.poll(STAGGER if addresses else None):
-                poller.unregister(descriptor)
+            for descriptor in _settled(list(racing), STAGGER if addresses else None):
                 sock = racing.pop(descriptor)
                 if not (code := sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)):
                     sock.setblocking(True)
@@ -76,6 +73,17 @@ def connect(
     finally:
         for loser in racing.values():
             loser.close()
+
+
+def _settled(descriptors: list[int], milliseconds: int | None) -> list[int]:
+    """Wait for some of these connects to succeed or fail, and return those. Yields."""
+    if len(descriptors) == 1 and milliseconds is None:  # the usual case, at a fraction of the cost
+        wait_write(descriptors[0])
+        return descriptors
+    poller = cooperative.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, _POLLOUT)
+    return [descriptor for descriptor, _ in poller.poll(milliseconds)]
 
 
 def _begin(

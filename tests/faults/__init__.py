@@ -1,0 +1,1 @@
+"""Faults on real sockets. Each test runs once for every entry of ``protocols.PROTOCOLS``."""
