@@ -58,7 +58,7 @@ def real_target(
             raise ValueError(f"--send is for sockets: put {PLACEHOLDER} in the URL instead")
         kind = makers.Http2Maker if multiplexed else makers.Urllib3Maker
         path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-        return kind(verify=ca or True), partial(_get, path)
+        return kind(verify=ca or True), partial(get, path)
     if parts.scheme not in ("tcp", "tls", "unix"):
         raise ValueError(
             f"{redact(uri)!r} is neither a mock ({', '.join(MOCKS)})"
@@ -72,7 +72,7 @@ def real_target(
     maker = makers.SocketMaker(ssl_context=context)
     if send is None:
         return maker, None
-    return maker, partial(_exchange, send.replace(r"\r", "\r").replace(r"\n", "\n"))
+    return maker, partial(exchange, send.replace(r"\r", "\r").replace(r"\n", "\n"))
 
 
 def _new_id() -> str:
@@ -84,7 +84,8 @@ def _check(word: str, reply: bytes) -> None:
         raise AssertionError(f"expected {word} in {reply[:80]!r}")
 
 
-def _get(path: str, connection: Any) -> None:
+def get(path: str, connection: Any) -> None:
+    """Make one HTTP request, and check its reply. Yields."""
     word = _new_id()
     connection.request("GET", path.replace(PLACEHOLDER, word))
     response = connection.getresponse()
@@ -95,7 +96,8 @@ def _get(path: str, connection: Any) -> None:
         _check(word, body)
 
 
-def _exchange(request: str, sock: Any) -> None:
+def exchange(request: str, sock: Any) -> None:
+    """Send one request on a socket, and check its reply. Yields."""
     word = _new_id()
     checked = PLACEHOLDER in request
     sock.sendall(request.replace(PLACEHOLDER, word).encode())
