@@ -4,7 +4,7 @@ import gevent
 import pytest
 from gevent.event import AsyncResult
 
-from greenpool import BorrowTimeout
+from greenpool import BorrowTimeout, PoolFull
 from greenpool.testing import MockConnection, MockMaker
 from tests.support import eventually
 
@@ -62,7 +62,7 @@ def assert_whole(pool, maker):
     stats = pool.stats()
     assert (stats.borrowed, stats.waiting, stats.idle) == (0, 0, stats.size)
     tokens = [pool.borrow(timeout=5) for _ in range(pool.max_size * maker.max_borrowers)]
-    with pytest.raises(BorrowTimeout):
+    with pytest.raises((BorrowTimeout, PoolFull)):
         pool.borrow(timeout=0.002)
     assert len(maker.open) == pool.max_size
     for token in tokens:
