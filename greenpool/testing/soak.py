@@ -22,6 +22,8 @@ from greenpool.testing.report import Report, Sample, Timeline, fairness
 
 #: Seconds that connects which are running at the end get to finish, before they are killed.
 _LAST_CONNECTS = 1.0
+#: Seconds, beyond ``connect_timeout``, that borrowers get to die and connections to close.
+_LAST_WORDS = 5.0
 _TIMES = ("start_jitter", "hold", "hold_jitter", "pause", "pause_jitter")
 
 
@@ -141,7 +143,7 @@ class Soak:
 
     def _wind_up(self, pool: URIPool[Any], audit: Audit, greenlets: list[Any]) -> None:
         """End every greenlet and connection. Yields, for as long as hooks are allowed to hang."""
-        limit = min(self.connect_timeout, 60) + 5
+        limit = min(self.connect_timeout, 60) + _LAST_WORDS
         gevent.killall(greenlets, block=False)
         gevent.joinall(greenlets, timeout=limit)
         if stuck := [greenlet for greenlet in greenlets if not greenlet.dead]:

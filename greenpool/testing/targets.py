@@ -53,6 +53,8 @@ def real_target(
 ) -> tuple[ConnectionMaker[Any], Callable[[Any], None] | None]:
     """Return the maker for ``uri``, and the function that uses each loan."""
     parts = urlsplit(uri)
+    if ca is not None and parts.scheme not in ("tls", "https"):
+        raise ValueError("--ca needs a tls:// or https:// URI")
     if parts.scheme in ("http", "https"):
         if send is not None:
             raise ValueError(f"--send is for sockets: put {PLACEHOLDER} in the URL instead")
