@@ -1,0 +1,158 @@
+"""urllib3's TLS contexts, built by urllib3 but once per setting, and loaded once."""
+
+from __future__ import annotations
+
+import _ssl
+import os
+import ssl
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import gevent.ssl
+from urllib3.exceptions import SSLError
+from urllib3.util import ssl_
+
+from greenpool.integrations.urllib3.sockets import SSLSocket
+from greenpool.wire.dial import CooperativeContext
+from greenpool.wire.tls import ANY_CONTEXT, handshake
+
+_PLAIN_CONTEXTS = (gevent.ssl.SSLContext, ANY_CONTEXT)
+_ENVIRONMENT = ("SSL_CERT_FILE", "SSL_CERT_DIR", "SSLKEYLOGFILE")
+
+#: For each context, what was last loaded into it.
+_loaded: WeakKeyDictionary[ssl.SSLContext, dict[str, object]] = WeakKeyDictionary()
+
+
+def is_plain(context: Any) -> bool:
+    """Say whether ``context``, or else urllib3's default, leaves the handshake to ``ssl``.
+
+    pyOpenSSL's and truststore's do not: they must make their own sockets.
+    """
+    if context is None:
+        return ssl_.SSLContext in _PLAIN_CONTEXTS
+    wrap = getattr(type(context), "wrap_socket", None)
+    return any(wrap is kind.wrap_socket for kind in _PLAIN_CONTEXTS) and not ssl_.IS_PYOPENSSL
+
+
+def mend_early_imports(event: object = None) -> None:
+    """Give modules that were imported before gevent patched ``ssl`` the patched context class.
+
+    The setters of the old one recurse without end.
+    """
+    for name in ("urllib3.util.ssl_", "botocore.httpsession"):
+        module: Any = sys.modules.get(name)
+        if getattr(module, "SSLContext", None) is ANY_CONTEXT:
+            module.SSLContext = ssl.SSLContext
+
+
+def versions(*paths: Any) -> tuple[object, ...]:
+    """Return something that changes whenever one of the files does."""
+    found = []
+    for path in filter(None, paths):
+        try:
+            status = os.stat(path)
+            found.append((status.st_ino, status.st_size, status.st_mtime_ns))
+        except OSError:  # loading it will say so
+            found.append((0, 0, 0))
+    return tuple(found)
+
+
+def _passed_on(name: str) -> Any:
+    native = getattr(_ssl._SSLContext, name)  # its setter works in any patch order
+
+    def set_(self: StandIn, value: Any) -> None:
+        if value != getattr(self._context, name):
+            native.__set__(self._context, value)
+
+    return property(lambda self: getattr(self._context, name), set_)
+
+
+class StandIn(CooperativeContext):
+    """Lets urllib3 set a context up as it always does, but loads no file twice."""
+
+    verify_mode = _passed_on("verify_mode")
+    check_hostname = _passed_on("check_hostname")
+
+    def set_alpn_protocols(self, protocols: Sequence[str]) -> None:
+        self._protocols = protocols
+
+    def load_verify_locations(self, cafile: Any, capath: Any, cadata: Any) -> None:
+        self._load("load_verify_locations", (cafile, capath), cadata)
+
+    def load_cert_chain(self, certfile: Any, keyfile: Any, password: Any = None) -> None:
+        self._load("load_cert_chain", (certfile, keyfile), password)
+
+    def wrap_socket(self, sock: Any, server_hostname: str | None) -> Any:
+        return handshake(sock, self._context, server_hostname, SSLSocket, self._protocols)
+
+    def _load(self, method: str, paths: tuple[Any, Any], extra: Any) -> None:
+        loaded = _loaded.setdefault(self._context, {})
+        wanted = (paths, versions(*paths), extra)
+        if loaded.get(method) != wanted:
+            loaded.pop(method, None)
+            getattr(self._context, method)(*paths, extra)
+            loaded[method] = wanted
+
+
+@contextmanager
+def standing_in(connection: Any) -> Iterator[None]:
+    """Have an ``HTTPSConnection`` use stand-ins, to its origin and its proxy, for one connect."""
+    given, config = connection.ssl_context, connection.proxy_config
+    proxy = connection.proxy
+    try:
+        checks = (connection.assert_hostname, connection.assert_fingerprint)
+        identity = (connection.cert_file, connection.key_file, connection.key_password)
+        connection.ssl_context = StandIn(given or _default(connection, checks, identity))
+        if proxy is not None and proxy.scheme == "https" and config is not None:
+            outer = config.ssl_context
+            if outer is None and (given is None or connection.proxy_is_tunneling):
+                checks = (config.assert_hostname, config.assert_fingerprint)
+                outer = _default(connection, checks, (None, None, None))
+            connection.proxy_config = config._replace(ssl_context=outer and StandIn(outer))
+        yield
+    finally:
+        connection.ssl_context, connection.proxy_config = given, config
+
+
+def _default(connection: Any, checks: tuple[Any, Any], identity: tuple[Any, ...]) -> ssl.SSLContext:
+    """Return the context that urllib3 would make. Its key has all that urllib3 will put in it."""
+    paths = (connection.ca_certs, connection.ca_cert_dir)
+    data = connection.ca_cert_data
+    settings = (
+        ssl_.resolve_ssl_version(connection.ssl_version),
+        ssl_.resolve_cert_reqs(connection.cert_reqs),
+        connection.ssl_minimum_version,
+        connection.ssl_maximum_version,
+    )
+    rest = (
+        checks[0] is None and not checks[1],
+        tuple(map(_hashable, identity)),
+        versions(*paths, *identity[:2]),
+        tuple(map(os.environ.get, _ENVIRONMENT)),
+    )
+    return _build(settings, (*paths, _hashable(data)), rest)
+
+
+def _hashable(value: Any) -> Any:
+    return bytes(value) if isinstance(value, (bytearray, memoryview)) else value
+
+
+@lru_cache(maxsize=128)
+def _build(settings: tuple[Any, ...], authorities: tuple[Any, ...], rest: object) -> ssl.SSLContext:
+    mend_early_imports()
+    version, mode, lowest, highest = settings
+    context = ssl_.create_urllib3_context(
+        version, mode, ssl_minimum_version=lowest, ssl_maximum_version=highest
+    )
+    if not any(authorities):
+        context.load_default_certs()
+        return context
+    try:
+        StandIn(context).load_verify_locations(*authorities)
+    except OSError as error:
+        raise SSLError(error) from error
+    return context

@@ -1,0 +1,106 @@
+"""Putting every urllib3 pool in the process on greenpool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import gevent.events
+from urllib3 import HTTPConnectionPool
+
+from greenpool.core.options import check_seconds
+from greenpool.integrations.urllib3.contexts import mend_early_imports
+from greenpool.integrations.urllib3.family import DropInOptions, Family
+from greenpool.integrations.urllib3.pools import Served, serve
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+SHARED_IDLE_TIMEOUT = 2.0
+
+
+class Patch(Family):
+    """The installed patch. As a context manager, it undoes itself on exit."""
+
+    def __init__(self, shared_idle_timeout: float, options: DropInOptions) -> None:
+        super().__init__(options)
+        self._shared_idle = check_seconds("shared_idle_timeout", shared_idle_timeout, zero=True)
+        self._changes = ExitStack()
+
+    def undo(self) -> None:
+        """Send later requests to stock code. Those in flight or queued run on to their ends."""
+        if Family.everyones is self:
+            Family.everyones = None
+        self.closed = True
+        self._changes.close()
+        for pool in self.pools():
+            if pool.stats().waiting or pool.stats().borrowed:
+                pool.retire_all()
+            else:
+                pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.undo()
+
+    def _install(self) -> None:
+        Family.everyones = self
+        # Every request passes here first, in whatever subclass, and no other tool wraps it. So
+        # pools that exist already are caught too, and botocore need not be imported.
+        self._replace(HTTPConnectionPool, "_get_timeout", self._adopting)
+        if self._shared_idle and find_spec("requests"):
+            import requests.api
+
+            from greenpool.integrations.requests import SharingSessions
+
+            self._replace(
+                requests.api,
+                "sessions",
+                lambda module: SharingSessions(module, self, self._shared_idle),
+            )
+        mend_early_imports()
+        gevent.events.subscribers.append(mend_early_imports)
+        self._changes.callback(gevent.events.subscribers.remove, mend_early_imports)
+
+    def _replace(self, owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, wrap(original))
+        self._changes.callback(setattr, owner, name, original)
+
+    def _adopting(self, stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def _get_timeout(pool: Any, timeout: Any) -> Any:
+            if not isinstance(pool, Served) and isinstance(serve(pool, self), Served):
+                return pool._get_timeout(timeout)
+            return stock(pool, timeout)
+
+        return _get_timeout
+
+
+def patch_urllib3(
+    *, shared_idle_timeout: float | None = None, **options: Unpack[DropInOptions]
+) -> Patch:
+    """Put urllib3, requests and botocore on greenpool, for the whole process.
+
+    Calling it again returns the same patch, unless it gives options, which replace the old ones.
+    ``shared_idle_timeout`` is how long calls like ``requests.get`` keep a connection for each
+    other: 2 seconds by default, and 0 for never.
+    """
+    current = Family.everyones
+    if isinstance(current, Patch) and shared_idle_timeout is None and not options:
+        return current
+    idle = SHARED_IDLE_TIMEOUT if shared_idle_timeout is None else shared_idle_timeout
+    patch = Patch(idle, options)
+    if isinstance(current, Patch):
+        if (current.options, current.read_timeout, current._shared_idle) == (
+            patch.options,
+            patch.read_timeout,
+            idle,
+        ):
+            return current
+        current.undo()
+    patch._install()
+    return patch

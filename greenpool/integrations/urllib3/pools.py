@@ -1,0 +1,270 @@
+"""urllib3's pools, with greenpool in place of their queues."""
+
+from __future__ import annotations
+
+import http.client
+import math
+import re
+import socket
+import ssl
+from contextvars import ContextVar
+from functools import cache
+from operator import attrgetter
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from urllib3 import HTTPConnectionPool, HTTPSConnectionPool, Timeout
+from urllib3.exceptions import (
+    ClosedPoolError,
+    ConnectTimeoutError,
+    EmptyPoolError,
+    NewConnectionError,
+)
+
+from greenpool.core.errors import BorrowTimeout, PoolClosed, PoolFull
+from greenpool.core.loans import current_error
+from greenpool.core.token import Token
+from greenpool.integrations.urllib3.connections import Pooled, pooled_connection_class
+from greenpool.integrations.urllib3.contexts import is_plain, versions
+from greenpool.integrations.urllib3.family import Berth, Family, Lender
+from greenpool.integrations.urllib3.sockets import REAL_SOCKETS
+from greenpool.wire.messages import IDEMPOTENT
+from greenpool.wire.origins import DEFAULT_PORTS
+
+if TYPE_CHECKING:
+    _Stock = HTTPConnectionPool
+else:
+    _Stock = object
+
+#: A subclass that has its own version of one of these stays on stock code.
+_SEAMS = frozenset({"_get_conn", "_put_conn", "_new_conn", "_make_request", "QueueCls"})
+#: What requests and botocore change on a pool before each request. The files come first.
+_MUTABLE = ("ca_certs", "ca_cert_dir", "cert_file", "key_file", "cert_reqs")
+_STALE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+
+_settings_of = attrgetter(*_MUTABLE)
+_logs_in = re.compile(r"authorization: *(?:b['\"])?(?:ntlm|negotiate|kerberos)\b", re.I).search
+
+#: ``urlopen`` works out a request's timeout just before ``_get_conn``, but does not pass it.
+_timeout: ContextVar[Timeout | None] = ContextVar("timeout", default=None)
+
+
+class Served(_Stock):
+    """Mixed into a pool class. Whatever it cannot serve goes to the stock methods."""
+
+    _family: Family
+    #: How long a connection that other pools may use can be idle. 0: there are none.
+    _shared_idle = 0.0
+    _own: Lender | None = None
+
+    def close(self) -> None:
+        super().close()
+        if self._own is not None:
+            self._own.close()
+
+    def _get_timeout(self, timeout: Any) -> Timeout:
+        resolved = super()._get_timeout(timeout)
+        limit = self._family.read_timeout
+        if limit < math.inf and resolved.total is None and resolved.read_timeout is None:
+            resolved = Timeout(connect=resolved.connect_timeout, read=limit)
+        _timeout.set(resolved)
+        return resolved
+
+    def _get_conn(self, timeout: float | None = None) -> Any:
+        kind = self._connection_class()
+        if kind is None:
+            return super()._get_conn(timeout)
+        # Borrowing may yield, and another request may change these meanwhile.
+        settings = _settings_of(self) if isinstance(self, HTTPSConnectionPool) else ()
+        lender = self._lender(settings)
+        while True:
+            token = self._borrow(lender, timeout)
+            berth = token.raw
+            connection = berth.occupant
+            if connection is None or connection.settings == settings:
+                break
+            lender.discard(token)
+        berth.occupant = None
+        if connection is None:
+            try:
+                connection = self._new_pooled(kind, settings)
+            except BaseException:
+                lender.restore(token)
+                raise
+        connection.move_in(lender, token)
+        return connection
+
+    def _put_conn(self, conn: Any) -> None:
+        if not isinstance(conn, Pooled):
+            # After a failure, ``None`` comes back for our connections too, and for none at all.
+            if conn is not None or self.pool is None or not self.pool.full():
+                super()._put_conn(conn)
+        elif isinstance(current_error(), GeneratorExit):  # a dropped stream's finalizer
+            conn.give_back_soon()
+        else:
+            conn.give_back()
+
+    def _prepare_proxy(self, conn: Any) -> None:
+        try:
+            super()._prepare_proxy(conn)
+        except BaseException:
+            if isinstance(conn, Pooled):
+                conn.hang_up()
+            raise
+
+    def _make_request(self, conn: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(conn, Pooled):
+            return super()._make_request(conn, method, url, *args, **kwargs)
+        try:
+            if self._shared_idle:
+                return self._make_shared_request(conn, method, url, **kwargs)
+            return super()._make_request(conn, method, url, *args, **kwargs)
+        except BaseException:
+            conn.hang_up()
+            raise
+
+    def _make_shared_request(self, conn: Pooled, method: str, url: str, **kwargs: Any) -> Any:
+        """The caller expects a new connection, so a used one must make no difference."""
+        body, headers = kwargs.get("body"), kwargs.get("headers") or {}
+        fields = (*headers.items(), *self.proxy_headers.items())
+        if _logs_in("\n".join([f"{name}: {value}" for name, value in fields])):
+            # These schemes log the connection in, over several requests. It is this pool's alone.
+            self._shared_idle = 0.0
+        elif not conn.used:
+            return super()._make_request(conn, method, url, **kwargs)
+        elif method in IDEMPOTENT and (body is None or isinstance(body, (bytes, str))):
+            try:
+                response = super()._make_request(conn, method, url, **kwargs)
+            except _STALE:
+                pass
+            else:
+                if response.status != http.client.REQUEST_TIMEOUT:  # some servers' goodbye
+                    return response
+                response._connection = None  # type: ignore[attr-defined]
+        self._renew(conn, kwargs["timeout"])
+        return super()._make_request(conn, method, url, **kwargs)
+
+    def _renew(self, conn: Pooled, timeout: Timeout) -> None:
+        """Give ``conn`` an empty berth in place of the one it has."""
+        tunnelled = conn.proxy_is_tunneling
+        conn.hang_up()
+        conn.close()
+        lender = self._lender(conn.settings)
+        conn.move_in(lender, self._borrow(lender, None, fresh=True))
+        if tunnelled:
+            conn.timeout = timeout.connect_timeout  # type: ignore[assignment]
+            try:
+                self._prepare_proxy(conn)
+            except OSError as error:
+                self._raise_timeout(error, str(self.proxy), conn.timeout)
+                raise
+
+    def _connection_class(self) -> type[Pooled] | None:
+        """Return the class of our connections, or ``None`` if this request is not for us."""
+        if self._family.closed:
+            if Family.everyones is None:
+                return None
+            self._family, self._own, self._shared_idle = Family.everyones, None, 0.0
+        if self.pool is None or socket.socket not in REAL_SOCKETS:
+            return None
+        if self.scheme == "https":
+            outer = self.proxy_config and self.proxy_config.ssl_context
+            if not (is_plain(self.conn_kw.get("ssl_context")) and (not outer or is_plain(outer))):
+                return None
+        return pooled_connection_class(self.ConnectionCls)
+
+    def _lender(self, settings: tuple[Any, ...]) -> Lender:
+        if self._shared_idle:
+            origin = self._origin()
+            route = (repr(self.conn_kw), *self.proxy_headers.items())
+            key = (origin, route, settings, versions(*settings[:4]))
+            return self._family.shared_lender(origin, key, self._shared_idle)
+        if self._own is None:
+            cap = self.pool.maxsize if self.block and self.pool is not None else 0
+            own = self._family.own_lender(self._origin(), cap or math.inf)
+            self._own = self._own or own  # another thread may have come first
+        return self._own
+
+    def _origin(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        usual = self.port in (None, DEFAULT_PORTS.get(self.scheme))
+        return f"{self.scheme}://{host}" if usual else f"{self.scheme}://{host}:{self.port}"
+
+    def _borrow(
+        self, lender: Lender, pool_timeout: float | None, fresh: bool = False
+    ) -> Token[Berth]:
+        """Borrow, and fail with the error that urllib3's callers are ready for. May yield."""
+        family = self._family
+        if lender.max_size == math.inf:
+            request, seconds = None, math.inf
+        else:
+            request = _timeout.get()
+            asked = pool_timeout
+            if asked is None and request is not None:
+                asked = Timeout.resolve_default_timeout(request.connect_timeout)
+            seconds = min(math.inf if asked is None else asked, family.options.borrow_timeout)
+        started = monotonic()
+        try:
+            token = _borrow_if_not_full(lender, float(seconds), fresh)
+        except PoolClosed:
+            raise ClosedPoolError(self, "Pool is closed.") from None
+        except PoolFull as error:
+            raise NewConnectionError(self, str(error)) from error  # type: ignore[arg-type]
+        except BorrowTimeout as error:
+            if pool_timeout is None:
+                raise ConnectTimeoutError(self, str(error)) from error
+            text = "Pool is empty and a new connection can't be opened due to blocking mode."
+            raise EmptyPoolError(self, text) from error
+        family.borrows += 1
+        if request is not None and isinstance(request.total, (int, float)):
+            request.total = max(request.total - (monotonic() - started), 0.001)
+        return token
+
+    def _new_pooled(self, kind: type[Pooled], settings: tuple[Any, ...]) -> Pooled:
+        names = _MUTABLE[: len(settings)]
+        latest = {name: getattr(self, name) for name in names}
+        vars(self).update(zip(names, settings, strict=True))
+        try:
+            connection: Any = self._new_conn()
+        finally:
+            vars(self).update(latest)
+        connection.__class__ = kind
+        connection.family = self._family
+        connection.settings = settings
+        return connection  # type: ignore[no-any-return]
+
+
+def _borrow_if_not_full(lender: Lender, seconds: float, fresh: bool) -> Token[Berth]:
+    """Time out only on a full pool. Making a berth takes a turn of the loop, which is no wait."""
+    while True:
+        try:
+            return lender.borrow(timeout=seconds, fresh=fresh)
+        except BorrowTimeout:
+            stats = lender.stats()
+            if stats.size - stats.idle + stats.waiting >= lender.max_size:
+                raise
+            seconds = 0.001
+
+
+@cache
+def _served_class(stock: type) -> type | None:
+    theirs = set(stock.__mro__) - set(HTTPSConnectionPool.__mro__)
+    if any(_SEAMS.intersection(vars(kind)) for kind in theirs):
+        return None
+    # The same name, since it shows in urllib3's messages.
+    return type(stock.__name__, (Served, stock), {"__module__": __name__})
+
+
+def serve(pool: Any, family: Family, shared_idle: float = 0.0) -> Any:
+    """Put a urllib3 pool on greenpool, if it can be and is not yet, and return it.
+
+    The object stays the same, because managers and responses may hold it already.
+    """
+    kind = None if isinstance(pool, Served) else _served_class(type(pool))  # type: ignore[arg-type]
+    if kind is not None:
+        pool._family = family
+        pool._shared_idle = shared_idle
+        pool.__class__ = kind
+        for idle in filter(None, list(getattr(pool.pool, "queue", ()))):
+            idle.close()
+    return pool
