@@ -10,7 +10,7 @@ import gevent
 
 from greenpool.core.connection import Connection, ConnectionMaker, RawT, address_of
 from greenpool.core.events import Event, EventKind, Mailbox
-from greenpool.core.hubs import FOREVER, native_lock
+from greenpool.core.hubs import for_timer, native_lock
 from greenpool.core.leak_set import LeakSet
 from greenpool.core.options import Options
 from greenpool.core.redact import describe_error, printable, redact
@@ -104,7 +104,7 @@ class Commons(Generic[RawT]):
         if self.inherited:
             return
         address = address_of(connection) or "a connection"
-        limit = gevent.Timeout(min(self.options.connect_timeout, FOREVER))
+        limit = gevent.Timeout(for_timer(self.options.connect_timeout))
         try:
             with limit:
                 connection.close()

@@ -21,6 +21,9 @@ class Connection(Generic[RawT]):
     multiplexed: bool = False
     #: It calls :meth:`changed` when it dies, so the pool need not poll it while it is idle.
     reports_death: bool = False
+    #: It was made unconnected, for its first borrower to connect. Until then it is neither
+    #: counted as created or closed, nor reported to the listener.
+    deferred: bool = False
 
     _on_change: Callable[[], None] | None = None
 

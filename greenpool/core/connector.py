@@ -13,7 +13,7 @@ import gevent
 from greenpool.core.connection import Connection, RawT
 from greenpool.core.describe import outlook
 from greenpool.core.errors import ConnectError, ConnectTimeout
-from greenpool.core.hubs import FOREVER, Alarm, log_soon, time_limit
+from greenpool.core.hubs import Alarm, for_timer, log_soon, time_limit
 from greenpool.core.redact import describe_error
 from greenpool.core.state import ConnectionState, jitter
 from greenpool.core.waiters import Waiter
@@ -36,6 +36,10 @@ DEAD_ARRIVALS = 5
 class _DeadOnArrival(ConnectionError):
     def __init__(self) -> None:
         super().__init__("the new connection was closed already, or held unread data")
+
+
+class _ConnectGreenlet(gevent.Greenlet):  # type: ignore[type-arg]
+    spawning_stack_limit = 0  # whoever happened to start it has nothing to do with it
 
 
 class Attempt:
@@ -174,9 +178,9 @@ class Connector(Generic[RawT]):
         self._waves[attempt.wave] += 1
         self.attempts[attempt] = self._promising[attempt] = None
         # The timeout is watched from outside: a maker may swallow one raised inside it.
-        attempt.timer = attempt.hub.loop.timer(min(attempt.limit, FOREVER), ref=False)
+        attempt.timer = attempt.hub.loop.timer(for_timer(attempt.limit), ref=False)
         attempt.timer.start(self._time_out, attempt, update=True)
-        attempt.greenlet = gevent.spawn(self._run, attempt)
+        attempt.greenlet = _ConnectGreenlet.spawn(self._run, attempt)
 
     def _back_off(self, now: float) -> None:
         ceiling = min(MIN_BACKOFF * 2.0 ** min(self.failures, 16), MAX_BACKOFF)
@@ -233,9 +237,10 @@ class Connector(Generic[RawT]):
             return
         self.failures = 0
         self._capacity = capacity
-        commons.counters.add("created")
-        commons.emit("connected", state.created_at - attempt.started)
-        log_soon(log, logging.DEBUG, "%s: connected: %r", commons.label, state)
+        if not connection.deferred:
+            commons.counters.add("created")
+            commons.emit("connected", state.created_at - attempt.started)
+            log_soon(log, logging.DEBUG, "%s: connected: %r", commons.label, state)
         if attempt.stale is not None:
             state.expire(attempt.stale)
         self._local.adopt(state)

@@ -16,7 +16,15 @@ from greenpool.core.stats import Stats
 log = logging.getLogger("greenpool.events")
 
 EventKind = Literal[
-    "connected", "connect_failed", "late_closed", "borrowed", "restored", "retired", "timed_out"
+    "connected",
+    "connect_failed",
+    "late_closed",
+    "borrowed",
+    "restored",
+    "retired",
+    "timed_out",
+    "rejected",
+    "reclaimed",
 ]
 
 #: Events held for a listener that is behind. Beyond this, the oldest are dropped.

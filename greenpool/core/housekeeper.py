@@ -179,6 +179,9 @@ class Housekeeper(Generic[RawT]):
             watcher = self._local.hub.loop.io(descriptor, 1, ref=False)
         except Exception:  # polling will have to do
             return False
+        if watcher.ref:  # libuv's loop ignores the request, and would never finish
+            watcher.close()
+            return False
         self._watchers[state] = watcher
         watcher.start(weakly(self.wake))
         return True

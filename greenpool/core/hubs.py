@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from time import monotonic
 from typing import Any
-from weakref import WeakMethod
+from weakref import ref
 
 import gevent
 from gevent.monkey import get_original
@@ -19,6 +19,11 @@ native_lock: Callable[[], AbstractContextManager[bool]] = get_original("_thread"
 
 #: Stands in for ``math.inf`` where an event loop needs a number: about three years.
 FOREVER = 1e8
+
+
+def for_timer(seconds: float) -> float:
+    """Bring a delay within what every event loop takes. libuv's has nothing under 1 ms."""
+    return 0.001 if seconds < 0.001 else FOREVER if seconds > FOREVER else seconds
 
 
 def post(hub: Any, callback: Callable[..., object], *args: object) -> None:
@@ -42,7 +47,7 @@ def log_soon(logger: logging.Logger, level: int, message: str, *args: object) ->
 
 def time_limit(seconds: float) -> gevent.Timeout:
     """Return a ``gevent.Timeout`` for a ``with`` block, that keeps no hub running."""
-    return gevent.Timeout(min(seconds, FOREVER), ref=False)
+    return gevent.Timeout(for_timer(seconds), ref=False)
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> None:
@@ -50,23 +55,32 @@ def wait_until(condition: Callable[[], object], seconds: float) -> None:
     deadline = monotonic() + seconds
     pause = 0.001
     while not condition() and (left := deadline - monotonic()) > 0:
-        gevent.sleep(min(pause, left))
+        gevent.sleep(for_timer(min(pause, left)))
         pause = min(pause * 2, 0.05)
 
 
-def weakly(method: Callable[..., object]) -> Callable[..., None]:
-    """Wrap a bound method so that it does not keep its object alive."""
-    reference = WeakMethod(method)
+class weakly:
+    """A bound method that does not keep its object alive, and does nothing once that is gone.
 
-    def call(*args: object) -> None:
-        if (alive := reference()) is not None:
-            alive(*args)
+    A ``weakref.WeakMethod`` would give the collector ten more objects to visit, several times
+    over for each pool.
+    """
 
-    return call
+    __slots__ = ("_function", "_owner")
+
+    def __init__(self, method: Any) -> None:
+        self._owner = ref(method.__self__)
+        self._function = method.__func__
+
+    def __call__(self, *args: object) -> None:
+        if (owner := self._owner()) is not None:
+            self._function(owner, *args)
 
 
 class Alarm:
     """A one-shot timer that keeps neither the hub running nor its callback's object alive."""
+
+    __slots__ = ("_call", "_due", "_hub", "_timer")
 
     def __init__(self, hub: Any, method: Callable[[], object]) -> None:
         self._hub = hub
@@ -80,7 +94,7 @@ class Alarm:
         if due < self._due:
             self.cancel()
             self._due = due
-            self._timer = self._hub.loop.timer(min(max(seconds, 0.001), FOREVER), ref=False)
+            self._timer = self._hub.loop.timer(for_timer(seconds), ref=False)
             self._timer.start(self._ring, update=True)
 
     def cancel(self) -> None:

@@ -200,9 +200,11 @@ class LocalPool(Generic[RawT]):
         self.closing.add(state)
         try:
             self.housekeeper.unwatch(state)
-            commons.emit("retired", monotonic() - state.created_at, state.reason)
+            if not state.connection.deferred:
+                commons.emit("retired", monotonic() - state.created_at, state.reason)
+                if close:
+                    commons.counters.add("closed")
             if close:
-                commons.counters.add("closed")
                 commons.slots.transfer(state, state, monotonic() + commons.options.connect_timeout)
                 commons.close_connection(state.connection, str(state.reason))
         finally:

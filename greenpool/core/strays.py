@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict, deque
+from collections import defaultdict
 from copy import copy
 from functools import partial
 from time import monotonic
@@ -28,7 +28,7 @@ class Strays(Generic[RawT]):
     def __init__(self, local: LocalPool[RawT]) -> None:
         self._local = local
         #: Each loan's key, with its token unless that was dropped.
-        self._queue: deque[tuple[ref[Loan], Token[RawT] | None]] = deque()
+        self._queue: list[tuple[ref[Loan], Token[RawT] | None]] = []
         #: Called as a finalizer, so on any thread and in the middle of anything.
         self.add = partial(_enqueue, self._queue, local.hub, weakly(self._collect))
 
@@ -62,7 +62,7 @@ class Strays(Generic[RawT]):
     def _collect(self) -> None:
         local = self._local
         while self._queue:
-            watch, token = self._queue.popleft()
+            watch, token = self._queue.pop(0)
             if token is not None:
                 gevent.spawn_raw(local.loans.end, token, None)
             elif (state := local.loans.out.pop(watch, None)) is not None:
@@ -75,6 +75,7 @@ class Strays(Generic[RawT]):
     def _report_drop(self) -> None:
         commons = self._local.commons
         commons.counters.add("reclaimed")
+        commons.emit("reclaimed", 0.0)
         message = "%s: a token was dropped without being restored; its slot was reclaimed"
         log_soon(log, logging.WARNING, message, commons.label)
 
@@ -84,6 +85,6 @@ class Strays(Generic[RawT]):
         self._local.remove(state, close=False)
 
 
-def _enqueue(queue: deque[Any], hub: Any, collect: Any, watch: object, token: Any = None) -> None:
+def _enqueue(queue: list[Any], hub: Any, collect: Any, watch: object, token: Any = None) -> None:
     queue.append((watch, token))
     post(hub, collect)

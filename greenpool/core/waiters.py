@@ -14,7 +14,7 @@ from gevent.hub import Waiter as Wakeup
 from greenpool.core.connection import RawT
 from greenpool.core.describe import outlook
 from greenpool.core.errors import BorrowTimeout, PoolClosed, PoolError, PoolFull
-from greenpool.core.hubs import FOREVER
+from greenpool.core.hubs import for_timer
 from greenpool.core.options import Options
 from greenpool.core.state import ConnectionState
 
@@ -76,7 +76,7 @@ class WaitQueue(Generic[RawT]):
         wakeup: Any = Wakeup(local.hub)
         waiter.wakeup = wakeup
         # Even an endless wait has a timer, or the hub would see nothing to wait for.
-        timer = local.hub.loop.timer(min(max(waiter.deadline - monotonic(), 0.0), FOREVER))
+        timer = local.hub.loop.timer(for_timer(waiter.deadline - monotonic()))
         try:
             timer.start(wakeup.switch, None, update=True)
             if waiter.fresh:
@@ -148,6 +148,7 @@ class WaitQueue(Generic[RawT]):
         commons = self._commons
         limit = commons.options.max_waiters
         if len(self.waiters) - self._local.connector.prospects() >= limit:
+            commons.emit("rejected", 0.0)
             raise PoolFull(f"{commons.label}: full, with max_waiters={limit} {outlook(commons)}")
 
     def _leave(self, waiter: Waiter) -> None:

@@ -1,13 +1,20 @@
 import logging
-import sys
-import time
 from weakref import WeakSet
 
 import pytest
 
 from greenpool import ConnectionPool, URIPool
+from greenpool.core import state
 from greenpool.testing import MockMaker
+from tests.core.simulation import patch_core, simulation
 from tests.core.support import URI, settle
+
+
+@pytest.fixture
+def simulated():
+    """Run the test in simulated time. Ask for it first, so that pools close before it ends."""
+    with simulation() as loop:
+        yield loop
 
 
 @pytest.fixture
@@ -49,12 +56,14 @@ def logs(caplog):
 
 
 class Clock:
-    """The real clock, plus what has been skipped. The event loop's timers do not skip."""
+    """The pool's clock, plus what has been skipped. The event loop's timers do not skip."""
 
-    skipped = 0.0
+    def __init__(self):
+        self.skipped = 0.0
+        self._base = state.monotonic
 
     def __call__(self):
-        return time.monotonic() + self.skipped
+        return self._base() + self.skipped
 
     def skip(self, seconds, *pools):
         """Jump ahead, and have ``pools`` do the background work that has come due."""
@@ -65,9 +74,7 @@ class Clock:
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    clock = Clock()
-    for name, module in list(sys.modules.items()):
-        if name.startswith("greenpool.core.") and hasattr(module, "monotonic"):
-            monkeypatch.setattr(module, "monotonic", clock)
-    return clock
+def clock():
+    with pytest.MonkeyPatch.context() as patch:
+        patch_core(patch, "monotonic", clock := Clock())
+        yield clock

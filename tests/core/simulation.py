@@ -101,6 +101,8 @@ class Loop:
                 self.error_handler.handle_error(self, *sys.exc_info())
 
     def _step(self):
+        while self.timers and not self.timers[0][-1]:  # it was cancelled
+            heapq.heappop(self.timers)
         self.before_step()
         if self.ready:
             call = self.ready.popleft()

@@ -6,7 +6,6 @@ from gevent.event import AsyncResult
 
 from greenpool import BorrowTimeout, PoolFull
 from greenpool.testing import MockConnection, MockMaker
-from tests.support import eventually
 
 URI = "mock://origin"
 
@@ -15,6 +14,16 @@ def settle():
     """Let everything that is ready to run do so, without waiting for any timer."""
     for _ in range(12):
         gevent.sleep(0)
+
+
+def eventually(predicate, timeout=10):
+    """Yield until ``predicate()`` is true. It counts its sleeps, so simulated time counts too."""
+    __tracebackhide__ = True
+    for _ in range(round(timeout / 0.005)):
+        if value := predicate():
+            return value
+        gevent.sleep(0.005)
+    raise AssertionError(f"still false after {timeout} s")
 
 
 def spawn(function, *args, **kwargs):

@@ -2,10 +2,11 @@
 
 import pytest
 
-from greenpool import ConnectError, Connection, PoolError
+from greenpool import ConnectError, Connection, ConnectionMaker, PoolError
 from greenpool.testing import MockMaker
-from tests.core.support import assert_whole, connection_with, explode, fill, hang
-from tests.support import eventually
+from tests.core.support import assert_whole, connection_with, eventually, explode, fill, hang
+
+pytestmark = pytest.mark.usefixtures("simulated")
 
 
 class Unprintable(Exception):
@@ -15,7 +16,7 @@ class Unprintable(Exception):
         return False
 
 
-def test_three_members_make_a_connection(new_pool, maker):
+def test_three_members_make_a_connection_and_one_makes_a_maker(new_pool):
     class Least(Connection):
         raw = "raw"
 
@@ -25,8 +26,11 @@ def test_three_members_make_a_connection(new_pool, maker):
         def close(self):
             self.raw = "closed"
 
-    maker.make_connection = lambda uri: Least()
-    with new_pool() as pool:
+    class Maker(ConnectionMaker):
+        def make_connection(self, uri):
+            return Least()
+
+    with new_pool(Maker()) as pool:
         first, second = fill(pool, 1) + fill(pool, 1)
     assert (first is second, first.raw, first.ping()) == (True, "closed", True)
 

@@ -7,8 +7,17 @@ import pytest
 
 from greenpool import BorrowTimeout, ConnectError, ConnectTimeout, Stats
 from greenpool.testing import MockMaker
-from tests.core.support import GatedMaker, assert_whole, connection_with, fill, result, spawn
-from tests.support import eventually
+from tests.core.support import (
+    GatedMaker,
+    assert_whole,
+    connection_with,
+    eventually,
+    fill,
+    result,
+    spawn,
+)
+
+pytestmark = pytest.mark.usefixtures("simulated")
 
 
 def test_a_failed_connect_raises_with_its_cause_and_frees_its_slot(new_pool):
@@ -59,7 +68,8 @@ def test_a_late_connect_is_ended_after_connect_grace(new_pool):
     maker = GatedMaker()
     with pytest.raises(ConnectTimeout):
         new_pool(maker, connect_timeout=0.01, connect_grace=0.02).borrow()
-    eventually(lambda: not maker.gates, timeout=5)
+    assert maker.gates
+    eventually(lambda: not maker.gates, timeout=0.05)
     assert not maker.connections
 
 
@@ -120,10 +130,10 @@ def test_an_outage_costs_few_connects_however_many_retry(new_pool):
                 pass
 
     callers = [gevent.spawn(insist) for _ in range(200)]
-    gevent.sleep(0.6)
-    assert 2 <= maker.attempts < 30
+    gevent.sleep(2)
+    assert 4 <= maker.attempts < 30
     maker.error = None
-    assert len(gevent.joinall(callers, timeout=5, raise_error=True)) == 200
+    assert len(gevent.joinall(callers, timeout=0.6, raise_error=True)) == 200
 
 
 def test_callers_are_served_by_live_connections_while_new_ones_are_refused(new_pool, maker):

@@ -7,6 +7,8 @@ from greenpool import BorrowTimeout, ConnectError
 from greenpool.testing import MockMaker
 from tests.core.support import GatedMaker, result, settle, spawn
 
+pytestmark = pytest.mark.usefixtures("simulated")
+
 
 def test_describe_shows_connections_loans_connects_and_the_queue(new_pool):
     maker = GatedMaker()

@@ -5,9 +5,11 @@ import weakref
 import gevent
 import pytest
 
-from greenpool import BorrowTimeout, ConnectError, ConnectTimeout
-from tests.core.support import URI, explode, fill, hang, settle
-from tests.support import eventually
+from greenpool import BorrowTimeout, ConnectError, ConnectTimeout, Event, EventSource, PoolFull
+from greenpool.testing import MockMaker
+from tests.core.support import URI, connection_with, eventually, explode, fill, hang, settle
+
+pytestmark = pytest.mark.usefixtures("simulated")
 
 
 def test_the_listener_hears_every_kind_of_event_in_order(new_pool, maker, clock):
@@ -34,6 +36,35 @@ def test_the_listener_hears_every_kind_of_event_in_order(new_pool, maker, clock)
     assert {(event.name, event.origin) for event in events} == {("cache", URI)}
 
 
+def test_the_listener_hears_of_a_refusal_and_of_a_dropped_token(new_pool):
+    events = []
+    pool = new_pool(max_size=1, max_waiters=0, listener=events.append)
+    token = pool.borrow()
+    with pytest.raises(PoolFull):
+        pool.borrow()
+    del token
+    eventually(lambda: len(events) == 5)
+    assert all(isinstance(event, Event) for event in events)
+    assert [(event.kind, event.reason) for event in events[2:]] == [
+        ("rejected", None),
+        ("reclaimed", None),
+        ("retired", "token dropped"),
+    ]
+
+
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_deferred_connection_is_reported_only_once_it_is_connected(new_pool, connected):
+    events = []
+    pool = new_pool(MockMaker(connection_with(deferred=True)), listener=events.append)
+    token = pool.borrow()
+    token.connection.deferred = not connected
+    pool.discard(token)
+    settle()
+    assert [event.kind for event in events] == ["borrowed", "restored"] + ["retired"] * connected
+    assert (pool.stats().created, pool.stats().closed) == (0, connected)
+    assert token.connection.closed
+
+
 def test_an_event_says_which_pool_it_came_from(new_pool):
     events = []
     small, large = (new_pool(max_size=size, listener=events.append) for size in (1, 5))
@@ -41,6 +72,7 @@ def test_an_event_says_which_pool_it_came_from(new_pool):
     fill(large, 2)
     settle()
     first, second = dict.fromkeys(event.source for event in events)
+    assert all(hasattr(first, name) for name in vars(EventSource) if name[0] != "_")
     large.resize(4)
     small.close()
     assert (first.max_size, first.closed, first.stats()) == (1, True, small.stats())

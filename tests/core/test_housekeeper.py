@@ -3,11 +3,20 @@ import math
 
 import gevent
 import pytest
-from gevent import socket
 
 from greenpool.testing import MockMaker
-from tests.core.support import connection_with, explode, fill, hang, result, settle, spawn
-from tests.support import eventually, run_python
+from tests.core.support import (
+    connection_with,
+    eventually,
+    explode,
+    fill,
+    hang,
+    result,
+    settle,
+    spawn,
+)
+
+pytestmark = pytest.mark.usefixtures("simulated")
 
 
 @pytest.mark.parametrize("option", ["idle_timeout", "max_lifetime"])
@@ -82,33 +91,6 @@ def test_a_dormant_pool_polls_what_it_cannot_watch(new_pool, monkeypatch):
     eventually(lambda: connection.closed)
 
 
-def test_dormant_origins_cost_nothing_until_a_descriptor_stirs(new_router, monkeypatch):
-    monkeypatch.setattr("greenpool.core.housekeeper.POLL_INTERVAL", 0.01)
-    ours, theirs = socket.socketpair()
-    looks = []
-
-    def is_open(self):
-        looks.append(self)
-        return self.alive
-
-    def is_quiet():
-        looks.clear()
-        gevent.sleep(0.15)  # many rounds' worth
-        return not looks
-
-    kind = connection_with(is_open=is_open, reports_death=False, fileno=lambda _: ours.fileno())
-    maker = MockMaker(kind)
-    router = new_router(maker, hold_warning=0.04)
-    with ours, theirs:
-        router.warm(*(f"mock://{number}" for number in range(50)))
-        eventually(is_quiet, timeout=3)
-        assert router.stats().idle == 50
-        for connection in maker.open:
-            connection.alive = False
-        theirs.close()
-        eventually(lambda: not maker.open)
-
-
 def test_a_collected_pool_closes_its_idle_connections(new_pool, new_router, maker):
     fill(new_pool(idle_timeout=math.inf, min_idle=1), 3)
     new_router().warm("mock://a", "mock://b")
@@ -118,27 +100,13 @@ def test_a_collected_pool_closes_its_idle_connections(new_pool, new_router, make
     assert not maker.open
 
 
-def test_importing_does_nothing_and_an_idle_pool_holds_nothing_up():
-    run_python(
-        """
-        import sys, threading
-        import greenpool
-        from gevent import _hub_local, monkey
-
-        assert not {"ssl", "urllib3"} & set(sys.modules)
-        assert not monkey.is_anything_patched()
-        assert _hub_local.get_hub_if_exists() is None and threading.active_count() == 1
-
-        import gevent
-        from greenpool.testing import MockMaker
-
-        router = greenpool.ConnectionPool(MockMaker(), ping_interval=0.01)
-        for _ in range(2):  # the first borrow comes before the hub has ever run
-            router.restore(router.borrow("mock://a"))
-        pool = greenpool.URIPool("mock://b", MockMaker(), min_idle=2)
-        pool.warm()
-        gevent.wait()
-        assert (router.stats().created, router.stats().idle, pool.stats().idle) == (1, 1, 2)
-    """,
-        timeout=20,
-    )
+def test_a_dormant_origin_with_nothing_due_sets_no_timer_off(new_router, simulated):
+    router = new_router()
+    router.warm(*(f"mock://{number}" for number in range(50)))
+    gevent.sleep(5)
+    steps = []
+    simulated.before_step = lambda: steps.append(simulated.time)
+    gevent.sleep(40)
+    assert len(steps) < 10 and router.stats().idle == 50
+    gevent.sleep(7)
+    assert router.stats().idle == 0

@@ -1,8 +1,10 @@
 import gevent
+import pytest
 
 from greenpool.testing import MockMaker
-from tests.core.support import GatedMaker, assert_whole, fill, result, settle, spawn
-from tests.support import eventually
+from tests.core.support import GatedMaker, assert_whole, eventually, fill, result, settle, spawn
+
+pytestmark = pytest.mark.usefixtures("simulated")
 
 
 def test_a_connection_fills_up_before_another_is_opened(new_pool):

@@ -1,10 +1,12 @@
+import dataclasses
 import math
 import re
 
 import pytest
 
 import greenpool
-from greenpool import ConnectionPool, URIPool
+from greenpool import ConnectionPool, PoolOptions, URIPool
+from greenpool.core.options import Options
 from greenpool.testing import MockMaker
 from tests.core.support import URI, fill
 
@@ -33,6 +35,10 @@ def test_a_bad_option_is_named_with_its_value(maker, name, value, kind):
         URIPool(URI, maker, **{name: value})
     with pytest.raises(kind, match=message):
         ConnectionPool(maker, **{name: value})
+
+
+def test_the_typed_keywords_are_exactly_the_options():
+    assert list(PoolOptions.__annotations__) == [f.name for f in dataclasses.fields(Options)]
 
 
 def test_a_misspelt_option_gets_a_suggestion(new_pool):

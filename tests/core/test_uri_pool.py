@@ -5,7 +5,7 @@ import re
 import gevent
 import pytest
 
-from greenpool import ConnectError, PoolClosed, State, Stats
+from greenpool import ConnectError, ConnectionState, PoolClosed, State, Stats, Token
 from greenpool.testing import MockMaker
 from tests.core.support import GatedMaker, assert_whole, fill, result, settle, spawn
 from tests.support import eventually
@@ -224,6 +224,7 @@ def test_reprs_show_the_state(new_pool):
     pool = new_pool(name="cache")
     assert (pool.name, pool.origin, pool.max_size) == ("cache", "mock://origin", 10)
     with pool.borrow() as token:
+        assert (type(token), type(token.state)) == (Token, ConnectionState)
         assert repr(pool) == "<URIPool cache (mock://origin) size=1/10 borrowed=1 waiting=0>"
         state = r"<ConnectionState BORROWED_VALID age=[\d.]+s borrowers=1 local=mock:\d+>"
         assert re.fullmatch(f"<Token on loan {state}>", repr(token))
