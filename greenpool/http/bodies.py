@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlencode
 
-from urllib3 import encode_multipart_formdata
 from urllib3.fields import RequestField, guess_content_type
+from urllib3.filepost import choose_boundary
 from urllib3.util.request import body_to_chunks
 
 from greenpool.makers.http_base import BLOCK_SIZE, as_bytes
 from greenpool.wire.messages import field_line
 
+_BYTES_OR_TEXT = (str, bytes, bytearray, memoryview)
 _to_json = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -38,6 +39,8 @@ class Upload:
             source.seek(start)
         except (AttributeError, OSError, ValueError):  # a pipe, or a socket
             self._start = None
+            if type(length := getattr(source, "len", None)) is int:  # as requests' encoders have
+                self.length = length
             return
         # Text changes size when encoded, and files such as those in /proc claim to be empty.
         if isinstance(source.read(0), bytes) and (end > start or not source.read(1)):
@@ -60,6 +63,23 @@ class Upload:
         return not self._touched or isinstance(self._source, (list, tuple, bytearray, memoryview))
 
 
+class _Multipart(Upload):
+    """A form whose large parts are sent from where they are, with no copy made."""
+
+    def __init__(self, parts: list[bytes | Upload]) -> None:
+        super().__init__(piece for part in parts for piece in _pieces(part))
+        self._parts = parts
+        self.length = sum(len(p) if isinstance(p, bytes) else p.length or 0 for p in parts)
+
+    def rewind(self) -> bool:
+        self._source = (piece for part in self._parts for piece in _pieces(part))
+        return all(isinstance(part, bytes) or part.rewind() for part in self._parts)
+
+
+def _pieces(part: bytes | Upload) -> Iterable[bytes | memoryview]:
+    return (part,) if isinstance(part, bytes) else part
+
+
 def encode_body(data: Any, json: Any, files: Any) -> tuple[bytes | Upload | None, str | None]:
     """Return the body, and the content type that it implies."""
     if files or json is not None:
@@ -77,6 +97,9 @@ def encode_body(data: Any, json: Any, files: Any) -> tuple[bytes | Upload | None
     upload = Upload(data)
     if isinstance(data, (bytes, bytearray, memoryview)):
         upload.length = memoryview(data).nbytes
+    elif isinstance(data, (list, tuple)):
+        if not all(isinstance(item, _BYTES_OR_TEXT) for item in data):
+            raise TypeError("a list in data must hold pairs, bytes or text: use json")
     elif not (hasattr(data, "read") or isinstance(data, Iterable)):
         raise TypeError(
             f"data must be bytes, text, a form, a file or an iterable, not {type(data)}"
@@ -108,36 +131,58 @@ def _flatten(form: Any) -> list[tuple[Any, Any]]:
     return pairs
 
 
-def _multipart(data: Any, files: Any) -> tuple[bytes, str]:
+def _multipart(data: Any, files: Any) -> tuple[bytes | Upload, str]:
     if not _is_form(data):
         raise ValueError("with files, data must be a form")
     parts = [_part(name, None, value) for name, value in _flatten(data)]
     for name, file in files.items() if hasattr(files, "items") else files:
         if isinstance(file, (tuple, list)):
+            if not 2 <= len(file) <= 4 or hasattr(file[0], "read"):
+                raise ValueError(
+                    f"file {name!r} must be (filename, content), then perhaps a type and headers"
+                )
             parts.append(_part(name, *file))
         elif file is not None:
             path = getattr(file, "name", None)
             parts.append(
                 _part(name, os.path.basename(path) if isinstance(path, str) else name, file)
             )
-    return encode_multipart_formdata(parts)
+    boundary = choose_boundary()
+    runs: list[bytes | Upload] = []
+    small: list[bytes] = []
+    for head, content in parts:
+        small.append(f"--{boundary}\r\n{head}".encode())
+        if isinstance(content, Upload) or len(content) > BLOCK_SIZE:
+            runs += (b"".join(small), content)
+            small = [b"\r\n"]
+        else:
+            small += (content, b"\r\n")
+    last = b"".join([*small, f"--{boundary}--\r\n".encode()])
+    body = _Multipart([*runs, last]) if runs else last
+    return body, f"multipart/form-data; boundary={boundary}"
 
 
 def _part(
-    name: str,
+    name: Any,
     filename: str | None,
     content: Any,
     content_type: str | None = None,
     headers: Mapping[str, str] | None = None,
-) -> RequestField:
+) -> tuple[str, bytes | Upload]:
+    """Return one part's headers and its content."""
     if hasattr(content, "read"):
-        content = content.read()
+        upload = Upload(content)
+        content = upload if (upload.length or 0) > BLOCK_SIZE else content.read()
     elif filename and isinstance(content, os.PathLike):
         raise TypeError(f"file {name!r} is a path: open it, in binary mode")
-    if not isinstance(content, (str, bytes, bytearray, memoryview)):
-        content = str(content)
+    if isinstance(content, (bytearray, memoryview)):
+        content = bytes(content)
+    elif not isinstance(content, (bytes, Upload)):
+        content = (content if isinstance(content, str) else str(content)).encode()
     for header in {"Content-Type": content_type or "", **(headers or {})}.items():
         field_line(*header)  # urllib3 would write a line break as it is
-    part = RequestField(name, content, filename, headers)
+    filename = None if filename is None else os.fsdecode(filename)
+    name = name.decode() if isinstance(name, bytes) else str(name)
+    part = RequestField(name, b"", filename, headers)
     part.make_multipart(content_type=content_type or (filename and guess_content_type(filename)))
-    return part
+    return part.render_headers(), content

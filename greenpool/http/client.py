@@ -15,7 +15,7 @@ from greenpool.core.router import ConnectionPool
 from greenpool.http import environment
 from greenpool.http.bodies import encode_form
 from greenpool.http.cookies import Cookies, CookieValues, check_cookies
-from greenpool.http.errors import InvalidRequest, TooManyRedirects
+from greenpool.http.errors import InvalidRequest, RequestError, TooManyRedirects
 from greenpool.http.headers import DefaultHeaders, HeaderValues
 from greenpool.http.request import REDIRECTS, WITH_BODY, Auth, Request, credentials_for
 from greenpool.http.response import Response
@@ -37,6 +37,8 @@ _has_scheme = re.compile(r" *[A-Za-z][-+.\w]*://").match
 _READ_TIMEOUT = 60.0
 _METHODS = frozenset({"GET", "HEAD", "OPTIONS", "DELETE", *WITH_BODY})
 _DEFAULT_HEADERS = {"User-Agent": USER_AGENT, "Accept": "*/*", "Accept-Encoding": ACCEPT_ENCODING}
+#: A ``requests.Session`` takes these as attributes. Here, setting one would do nothing.
+_FIXED = frozenset({"verify", "cert", "proxy", "proxies", "trust_env", "max_redirects", "params"})
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -90,7 +92,6 @@ class Client:
         self.base_url = base_url
         self.auth = auth
         self.timeout = timeout
-        #: Sent with every call. Both can be changed at any time.
         self.headers = DefaultHeaders(_DEFAULT_HEADERS, headers or ())
         self.cookies = Cookies(cookies)
         self._max_redirects = max_redirects
@@ -122,6 +123,7 @@ class Client:
 
     @base_url.setter
     def base_url(self, url: str) -> None:
+        url = url and _url_text(url)
         try:
             origin, path = split_url(url) if url else (None, "")
         except ValueError as error:
@@ -130,6 +132,25 @@ class Client:
             raise InvalidRequest("base_url cannot have a query: pass params with each call")
         self._base, self._base_path = origin, path.rstrip("/")
         self._base_target = path
+
+    @property
+    def headers(self) -> DefaultHeaders:
+        """Sent with every call."""
+        return self._headers
+
+    @headers.setter
+    def headers(self, headers: HeaderValues | None) -> None:
+        if not isinstance(headers, DefaultHeaders):
+            headers = DefaultHeaders(headers or ())
+        self._headers = headers
+
+    @property
+    def cookies(self) -> Cookies:
+        return self._cookies
+
+    @cookies.setter
+    def cookies(self, cookies: CookieValues | None) -> None:
+        self._cookies = cookies if isinstance(cookies, Cookies) else Cookies(cookies)
 
     @property
     def auth(self) -> Auth | None:
@@ -178,7 +199,7 @@ class Client:
             origin, target = self._locate(url)
             if params:
                 target = _with_query(target, params)
-            request = Request(method, origin, target, self.headers.lines, self.headers.text)
+            request = Request(method, origin, target, self._headers.lines, self._headers.text)
             credentials = origin.credentials or self._credentials
             if (
                 headers
@@ -244,13 +265,19 @@ class Client:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED and type(self) is Client:
+            advice = "with each call" if name == "params" else "when the client is made"
+            raise AttributeError(f"{name} cannot be set on a client: pass it {advice}")
+        object.__setattr__(self, name, value)
+
     def __repr__(self) -> str:
         return f"<Client {self.base_url or 'for any origin'}{' closed' * self.pool.closed}>"
 
     def _locate(self, url: str) -> tuple[Origin, str]:
         base = self._base
         if type(url) is not str:
-            url = url.decode() if isinstance(url, bytes) else str.__str__(url)
+            url = _url_text(url)
         if base is not None and url[:1] == "/":
             return base, encode_target(self._base_path + url)
         if base is None or _has_scheme(url):
@@ -260,16 +287,17 @@ class Client:
 
     def _send(self, request: Request, call: Call, started: float) -> Response:
         """Send one request, with the cookies that are its due, and keep those that come back."""
-        origin, fields, jar = request.origin, request.fields, self.cookies
+        origin, fields, jar = request.origin, request.fields, self._cookies
         if "host" not in request.lines:
             fields = origin.host_field + fields
-        if (
-            (jar.used or request.cookies)
-            and "cookie" not in request.lines
-            and request.may_carry_stored_cookies()
-        ):
-            first_party = origin.key == request.home.key
-            fields += jar.line_for(origin, request.target, request.cookies, first_party=first_party)
+        if (jar.used or request.cookies) and "cookie" not in request.lines:
+            fields += jar.line_for(
+                origin,
+                request.target,
+                request.cookies,
+                first_party=origin.key == request.home.key,
+                own_only=request.guarded,
+            )
         response = self._transport.send(request, fields, call, started)
         if "\nset-cookie:" in response._reply.lowered:
             jar.store(origin, request.target, response._reply.values("set-cookie"))
@@ -277,16 +305,19 @@ class Client:
 
     def _follow(self, response: Response, call: Call) -> Response:
         history: list[Response] = []
-        while response.is_redirect:
-            request = response._request
-            if len(history) >= self._max_redirects:
-                message = f"more than max_redirects, {self._max_redirects}"
-                raise TooManyRedirects(message, request.origin.key, "redirect")
-            history.append(response)
-            request = request.redirected(
-                response.status_code, response._reply.values("location")[0]
-            )
-            response = self._send(request, call, monotonic())
+        try:
+            while location := response._location():
+                request = response._request
+                history.append(response)
+                if len(history) > self._max_redirects:
+                    message = f"more than max_redirects, {self._max_redirects}"
+                    raise TooManyRedirects(message, request.origin.key, "redirect")
+                request = request.redirected(response.status_code, location)
+                response = self._send(request, call, monotonic())
+        except RequestError as error:
+            error.sent = True
+            error.waited += sum(hop.timings.wait for hop in history)
+            raise
         response._history = tuple(history)
         return response
 
@@ -309,6 +340,16 @@ def _check_timeout(timeout: Timeout) -> tuple[float, float | None]:
     return check_seconds("timeout", timeout), None
 
 
+def _url_text(url: object) -> str:
+    if isinstance(url, bytes):
+        return url.decode()
+    if isinstance(url, str):
+        return str.__str__(url)  # an enum member's text, not its name
+    if not _has_scheme(text := str(url)):  # other libraries' URL objects pass
+        raise TypeError(f"the URL must be text, not {type(url).__name__}")
+    return text
+
+
 def _with_query(target: str, params: Any) -> str:
     if isinstance(params, (str, bytes)):
         text = params.decode() if isinstance(params, bytes) else params
@@ -323,6 +364,4 @@ def _with_query(target: str, params: Any) -> str:
 def _cookies_for(request: Request, cookies: CookieValues) -> Mapping[str, str]:
     if not isinstance(cookies, CookieJar):
         return check_cookies(cookies)
-    line = Cookies(cookies).line_for(request.origin, request.target, None, first_party=True)
-    pairs = (pair.partition("=") for pair in line.partition(": ")[2].rstrip().split("; "))
-    return {name: value for name, _, value in pairs if name}
+    return Cookies(cookies).values_for(request.origin, request.target)

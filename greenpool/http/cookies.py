@@ -2,80 +2,142 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import ItemsView, Iterable, KeysView, Mapping, ValuesView
 from email.message import Message
-from http.cookiejar import Cookie, CookieJar, DefaultCookiePolicy
+from http.cookiejar import Cookie, CookieJar, CookiePolicy, DefaultCookiePolicy
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import Request
 
-from greenpool.wire.messages import field_line
 from greenpool.wire.origins import Origin
 
-CookieValues = Mapping[str, str] | CookieJar
+CookieValues = Mapping[str, Any] | CookieJar
 
-_find_unsendable = re.compile(r"[;\x00-\x1f\x7f]|[^\x00-\xff]").search
+_find_unsendable = re.compile(r"[;\x00-\x08\x0a-\x1f\x7f]|[^\x00-\xff]").search
 _MAX_REMEMBERED = 1024
+_POLICY = DefaultCookiePolicy(strict_ns_domain=DefaultCookiePolicy.DomainStrictNonDomain)
+#: The attribute in which a cookie notes the origin that set it.
+_SET_BY = "greenpool-origin"
 
 
 def check_cookies(cookies: Mapping[str, Any]) -> dict[str, str]:
     """Return the cookies as text, refusing any that would read as more than one."""
-    checked = {name: str(value) for name, value in cookies.items() if value is not None}
+    if not hasattr(cookies, "items"):
+        raise TypeError(f"cookies must be a mapping or a jar, not {type(cookies).__name__}")
+    checked = {_text(name): _text(value) for name, value in cookies.items() if value is not None}
     for name, value in checked.items():
-        if not name or "=" in name or _find_unsendable(name + value):
+        if not _is_sendable(name, value):
             raise ValueError(f"cookie {name!r} cannot be sent as it is: percent-encode it")
     return checked
+
+
+class _Due(NamedTuple):
+    """The cookies that match one URL."""
+
+    #: Those that a domain owns, and those that were set by name alone.
+    stored: list[Cookie]
+    loose: list[Cookie]
+
+
+class _Memo:
+    """The standard jar takes longer than the rest of a call, so its answers are remembered."""
+
+    def __init__(self, cookies: list[Cookie]) -> None:
+        self.paths = tuple({cookie.path for cookie in cookies} - {"/"})
+        self.good_until = min((c.expires for c in cookies if c.expires), default=math.inf)
+        self.answers: dict[tuple[str, str], _Due] = {}
 
 
 class Cookies(CookieJar):
     """A cookie jar that can also be read and set by name.
 
-    A cookie that is set by name belongs to no domain. It goes wherever a call is aimed, but like
-    a password it does not follow a redirect to another origin.
+    A cookie that is set with no domain goes wherever a call is aimed, but like a password it does
+    not follow a redirect to another origin.
     """
 
+    _cookies_lock: Any
+    _policy: CookiePolicy
+    _memo: _Memo | None = None
+    _last_stored: object = None
+
     def __init__(self, initial: CookieValues | None = None) -> None:
-        super().__init__(
-            DefaultCookiePolicy(strict_ns_domain=DefaultCookiePolicy.DomainStrictNonDomain)
-        )
+        super().__init__(_POLICY)
         #: It has held a cookie. Until then, calls do no cookie work.
         self.used = False
-        self._loose: dict[str, str] = {}
-        # The standard jar takes longer than the rest of a call, so its answers are remembered
-        # until a cookie changes or expires.
-        self._paths: set[str] = set()
-        self._answers: dict[tuple[str, str], list[str]] = {}
-        self._good_until = math.inf
-        self._last_stored: object = None
         if initial is not None:
             self.update(initial)
 
-    def get(self, name: str, default: str | None = None) -> str | None:
-        """Return the value of the cookie called ``name``, whatever its domain."""
-        return self.get_dict().get(name, default)
+    def get(
+        self,
+        name: str,
+        default: str | None = None,
+        domain: str | None = None,
+        path: str | None = None,
+    ) -> str | None:
+        return self.get_dict(domain, path).get(name, default)
 
-    def get_dict(self) -> dict[str, str]:
-        return self._loose | {c.name: c.value or "" for c in self if not c.is_expired()}
+    def get_dict(self, domain: str | None = None, path: str | None = None) -> dict[str, str]:
+        """Return values by name. Where names clash, one with a domain beats one without."""
+        found = sorted(self._find(domain, path), key=lambda cookie: bool(cookie.domain))
+        return {cookie.name: cookie.value or "" for cookie in found if not cookie.is_expired()}
 
-    def set(self, name: str, value: str) -> None:
-        """Set a cookie by name, in place of any that have that name."""
+    def keys(self) -> KeysView[str]:
+        return self.get_dict().keys()
+
+    def values(self) -> ValuesView[str]:
+        return self.get_dict().values()
+
+    def items(self) -> ItemsView[str, str]:
+        return self.get_dict().items()
+
+    def set(
+        self,
+        name: str,
+        value: Any,
+        *,
+        domain: str | None = None,
+        path: str | None = None,
+        secure: bool = False,
+        expires: int | None = None,
+    ) -> None:
+        """Replace the cookies called ``name``, within ``domain`` and ``path`` if they are given.
+
+        A ``value`` of ``None`` only removes them.
+        """
         checked = check_cookies({name: value})
-        self._remove(name)
-        self._loose = self._loose | checked
-        self.used = True
+        with self._cookies_lock:
+            for old in self._find(domain or None, path):
+                if old.name == name:
+                    self.clear(old.domain, old.path, name)
+            for name, value in checked.items():
+                scope = f".{domain.lower().lstrip('.')}" if domain else ""
+                where = (None, False, scope, bool(scope), False, path or "/", True)
+                self.set_cookie(
+                    Cookie(0, name, value, *where, secure, expires, not expires, None, None, {})
+                )
 
     def update(self, cookies: CookieValues) -> None:
         if isinstance(cookies, CookieJar):
-            for cookie in cookies:
-                self.set_cookie(cookie)
-            cookies = cookies._loose if isinstance(cookies, Cookies) else {}
-        for name, value in cookies.items():
-            self.set(name, value)
+            self.__setstate__(list(cookies))
+        else:
+            check_cookies(cookies)
+            for name, value in cookies.items():
+                self.set(name, value)
 
-    __setitem__ = set
+    def pop(self, name: str, *default: Any) -> Any:
+        value = self.get_dict().pop(name, *default)
+        self.set(name, None)
+        return value
+
+    def copy(self) -> Cookies:
+        return Cookies(self)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.set(name, value)
 
     def __getitem__(self, name: str) -> str:
         return self.get_dict()[name]
@@ -83,13 +145,17 @@ class Cookies(CookieJar):
     def __delitem__(self, name: str) -> None:
         if name not in self:
             raise KeyError(name)
-        self._remove(name)
+        self.set(name, None)
 
     def __contains__(self, name: object) -> bool:
         return name in self.get_dict()
 
-    def __len__(self) -> int:
-        return super().__len__() + len(self._loose)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cookies, (), list(self)
+
+    def __setstate__(self, cookies: Iterable[Cookie]) -> None:
+        for cookie in cookies:
+            self.set_cookie(cookie)
 
     def __repr__(self) -> str:
         return f"<Cookies {', '.join(self.get_dict())}>"  # the values may be secret
@@ -97,74 +163,130 @@ class Cookies(CookieJar):
     __str__ = __repr__
 
     def set_cookie(self, cookie: Cookie) -> None:
-        if not cookie.domain:  # requests' jars keep cookies that were set by name this way
-            self.set(cookie.name, cookie.value or "")
-            return
-        super().set_cookie(cookie)
-        self.used = True
+        check_cookies({cookie.name: cookie.value or ""})
+        with self._cookies_lock:
+            super().set_cookie(_with_usable_domain(cookie))
+            self.used = True
+            self._forget()
+
+    def set_policy(self, policy: CookiePolicy) -> None:
+        super().set_policy(policy)
         self._forget()
 
     def clear(
         self, domain: str | None = None, path: str | None = None, name: str | None = None
     ) -> None:
-        if domain is None:
-            self._loose = {}
-        super().clear(domain, path, name)
-        self._forget()
+        with self._cookies_lock:
+            super().clear(domain, path, name)
+            self._forget()
 
     def store(self, origin: Origin, target: str, set_cookies: list[str]) -> None:
         """Take a reply's ``Set-Cookie`` values."""
         # Many servers repeat theirs in every reply, and expiry has a grain of one second.
         folder = target.partition("?")[0].rpartition("/")[0]
         occasion = (origin.key, folder, set_cookies, int(time.time()))
-        if occasion != self._last_stored:
-            message = Message()
+        if occasion == self._last_stored:
+            return
+        request = Request(origin.key + target)
+        with self._cookies_lock:
+            # One at a time, because the jar deletes while it parses, and so out of order.
             for value in set_cookies:
+                message = Message()
                 message.set_raw("Set-Cookie", value)
-            reply: Any = SimpleNamespace(info=lambda: message)
-            self.extract_cookies(reply, Request(origin.key + target))
+                reply: Any = SimpleNamespace(info=lambda message=message: message)
+                for cookie in self.make_cookies(reply, request):
+                    if cookie.domain.lstrip(".") == origin.host:
+                        cookie = _with_usable_domain(cookie)
+                    cookie.set_nonstandard_attr(_SET_BY, origin.key)
+                    if _is_sendable(cookie.name, cookie.value or ""):
+                        self.set_cookie_if_ok(cookie, request)
             self._last_stored = occasion
 
+    def values_for(self, origin: Origin, target: str) -> dict[str, str]:
+        """Return, by name, what a call that is aimed at this URL would send."""
+        stored, loose = self._due(origin, target)
+        return {cookie.name: cookie.value or "" for cookie in (*loose, *reversed(stored))}
+
     def line_for(
-        self, origin: Origin, target: str, extra: Mapping[str, str] | None, *, first_party: bool
+        self,
+        origin: Origin,
+        target: str,
+        extra: Mapping[str, str] | None,
+        *,
+        first_party: bool,
+        own_only: bool,
     ) -> str:
-        """Return the ``Cookie`` header. ``extra`` overrides, and a server's beat loose ones."""
-        stored = self._stored_for(origin, target)
-        loose = self._loose if first_party else None
-        if extra or loose:
-            extra = extra or {}
-            stored = [pair for pair in stored if pair.partition("=")[0] not in extra]
-            names = {pair.partition("=")[0] for pair in stored}
-            named = {**(loose or {}), **extra}.items()
-            stored += [f"{name}={value}" for name, value in named if name not in names]
-        return field_line("Cookie", "; ".join(stored)) if stored else ""
+        """Return the ``Cookie`` header. ``extra`` overrides, and a server's beat loose ones.
 
-    def _stored_for(self, origin: Origin, target: str) -> list[str]:
-        if (
-            not self._answers
-            or time.time() >= self._good_until
-            or len(self._answers) > _MAX_REMEMBERED
-        ):
-            self.clear_expired_cookies()
-            self._answers = {}
-            self._paths = {cookie.path for cookie in self} - {"/"}
-            self._good_until = min((c.expires for c in self if c.expires), default=math.inf)
+        ``own_only`` leaves out every stored cookie that this very origin did not set.
+        """
+        cookies, loose = self._due(origin, target)
+        if own_only:
+            cookies = [c for c in cookies if c.get_nonstandard_attr(_SET_BY) == origin.key]
+        if loose and first_party:
+            names = {cookie.name for cookie in cookies}
+            cookies = cookies + [cookie for cookie in loose if cookie.name not in names]
+        pairs = [
+            cookie.name if cookie.value is None else f"{cookie.name}={cookie.value}"
+            for cookie in cookies
+            if not extra or cookie.name not in extra
+        ]
+        if extra:
+            pairs += [f"{name}={value}" for name, value in extra.items()]
+        return f"Cookie: {'; '.join(pairs)}\r\n" if pairs else ""
+
+    def _due(self, origin: Origin, target: str) -> _Due:
+        memo = self._memo
+        if memo is None or time.time() >= memo.good_until or len(memo.answers) > _MAX_REMEMBERED:
+            with self._cookies_lock:
+                self.clear_expired_cookies()
+                memo = self._memo = _Memo(list(self))
         # Only a target that some cookie's own path might match needs an answer to itself.
-        special = self._paths and ("%" in target or target.startswith(tuple(self._paths)))
+        special = memo.paths and ("%" in target or target.startswith(memo.paths))
         key = (origin.key, target.partition("?")[0] if special else "/")
-        answers = self._answers
-        if key not in answers:
-            request = Request("".join(key))
-            self.add_cookie_header(request)
-            header = request.get_header("Cookie")
-            answers[key] = header.split("; ") if header else []
-        return answers[key]
+        due = memo.answers.get(key)
+        if due is None:
+            due = memo.answers[key] = self._match(Request("".join(key)))
+        return due
 
-    def _remove(self, name: str) -> None:
-        self._loose = {key: value for key, value in self._loose.items() if key != name}
-        for cookie in [cookie for cookie in self if cookie.name == name]:
-            self.clear(cookie.domain, cookie.path, name)
+    def _match(self, request: Request) -> _Due:
+        policy = self._policy
+        with self._cookies_lock:
+            policy._now = int(time.time())  # type: ignore[attr-defined]
+            cookies = [c for c in self if policy.path_return_ok(c.path, request)]
+            cookies.sort(key=lambda cookie: -len(cookie.path))
+            owned = [c for c in cookies if c.domain and policy.domain_return_ok(c.domain, request)]
+            return _Due(
+                [c for c in owned if policy.return_ok(c, request)],
+                [c for c in cookies if not c.domain and (request.type == "https" or not c.secure)],
+            )
+
+    def _find(self, domain: str | None, path: str | None) -> list[Cookie]:
+        host = (domain or "").lower().lstrip(".")
+        with self._cookies_lock:
+            return [
+                cookie
+                for cookie in self
+                if (domain is None or cookie.domain.lstrip(".") in (host, f"{host}.local"))
+                and path in (None, cookie.path)
+            ]
 
     def _forget(self) -> None:
-        self._answers = {}
-        self._last_stored = None
+        self._memo = self._last_stored = None
+
+
+def _with_usable_domain(cookie: Cookie) -> Cookie:
+    """The standard jar knows a host with no dot, such as localhost, only as ``host.local``."""
+    host = cookie.domain.lstrip(".")
+    if host and "." not in host:
+        cookie = copy.copy(cookie)
+        cookie.domain, cookie.domain_specified = f"{host}.local", False
+    return cookie
+
+
+def _is_sendable(name: str, value: str) -> bool:
+    return bool(name) and "=" not in name and not _find_unsendable(name + value)
+
+
+def _text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)

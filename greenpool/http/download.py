@@ -19,13 +19,14 @@ class _Source:
     once, with no wait for the collector.
     """
 
-    def __init__(self, reply: Reply, token: Token[Any], timeout: float) -> None:
+    def __init__(self, reply: Reply, token: Token[Any]) -> None:
         self._reply = reply
         self._token: Token[Any] | None = token
-        self._timeout = timeout
+        #: When the caller's present read must end.
+        self.deadline = 0.0
 
     def read(self) -> bytes:
-        data = self._reply.read(monotonic() + self._timeout)
+        data = self._reply.read(self.deadline)
         if self._reply.complete:
             self.release()
         return data
@@ -44,10 +45,10 @@ class Download:
     ) -> None:
         self.max_body_size = max_body_size
         self._origin = origin
-        self._source = _Source(reply, token, timeout)
-        self._pieces: Iterator[bytes] = iter(
-            decoded(iter(self._source.read, b""), reply.values("content-encoding"))
-        )
+        self._timeout = timeout
+        self._source = source = _Source(reply, token)
+        encodings = reply.values("content-encoding")
+        self._pieces: Iterator[bytes] = iter(decoded(iter(source.read, b""), encodings, source))
         self._piece = b""
         self._offset = 0
         self._started = self._ended = False
@@ -73,7 +74,7 @@ class Download:
             return join_within(iter(self.read, b""), self.max_body_size)
         except FAILURES as error:
             self._give_up(str(error))
-            raise translate(error, self._origin, "body")  # noqa: B904
+            raise translate(error, self._origin, "body", self._timeout)  # noqa: B904
 
     def close(self) -> None:
         self._give_up("the response was closed before its body was read")
@@ -83,12 +84,13 @@ class Download:
             return b""
         if self._lost is not None:
             raise TransferError(self._lost, self._origin, "body")
+        self._source.deadline = monotonic() + self._timeout
         try:
             piece = next(self._pieces, b"")
         except BaseException as error:
             self._give_up("an earlier read of the body failed or was interrupted")
             if isinstance(error, FAILURES):
-                raise translate(error, self._origin, "body")  # noqa: B904
+                raise translate(error, self._origin, "body", self._timeout)  # noqa: B904
             raise
         self._ended = not piece
         return piece

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 from ipaddress import ip_address, ip_network
-from urllib.parse import urlsplit
 from urllib.request import (  # type: ignore[attr-defined]
     getproxies_environment,
     proxy_bypass_environment,
 )
 
 from greenpool.makers.http_base import Proxy
+from greenpool.wire.origins import origin_of
 
 
 def ca_bundle() -> str | None:
     """OpenSSL reads ``SSL_CERT_FILE`` and ``SSL_CERT_DIR`` itself."""
-    return os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        if path := os.environ.get(name):
+            if not os.path.exists(os.path.expanduser(path)):
+                raise FileNotFoundError(f"{name}: no such file or folder: {path!r}")
+            return path
+    return None
 
 
 def proxies() -> Proxy:
@@ -23,10 +28,9 @@ def proxies() -> Proxy:
     settings = getproxies_environment()
 
     def proxy_for(origin: str) -> str | None:
-        parts = urlsplit(origin)
-        host = parts.hostname or ""
-        if proxy_bypass_environment(parts.netloc, settings) or any(
-            _covers(entry, host) for entry in settings.get("no", "").split(",")
+        parts = origin_of(origin)
+        if proxy_bypass_environment(f"{parts.host}:{parts.port}", settings) or any(
+            _covers(entry, parts.host.strip("[]")) for entry in settings.get("no", "").split(",")
         ):
             return None
         return settings.get(parts.scheme) or settings.get("all")

@@ -20,10 +20,15 @@ FAILURES = (OSError, HTTPException, PoolError)
 class RequestError(Exception):
     """The base of the family. ``origin`` and ``phase`` say where and when the call failed."""
 
+    #: Seconds that the call spent waiting for connections: the queue, and any connect.
+    waited = 0.0
+
     def __init__(self, message: str, origin: str = "", phase: Phase = "prepare") -> None:
         Exception.__init__(self, message)
         self.origin = origin
         self.phase = phase
+        #: A request of this call may have reached a server. If not, trying again is safe.
+        self.sent = phase not in ("prepare", "queue", "connect")
 
     def __str__(self) -> str:
         return f"{self.origin} ({self.phase}): {self.args[0]}" if self.origin else str(self.args[0])
@@ -67,7 +72,7 @@ class HTTPError(RequestError):
     response: Response
 
 
-def translate(error: BaseException, origin: str, phase: Phase) -> RequestError:
+def translate(error: BaseException, origin: str, phase: Phase, timeout: float) -> RequestError:
     """Return the member of the family that stands for one of ``FAILURES``, with its cause set."""
     if isinstance(error, RequestError):
         return error
@@ -81,8 +86,11 @@ def translate(error: BaseException, origin: str, phase: Phase) -> RequestError:
         kind = ClientClosed
     elif isinstance(error, TooLarge):
         kind = LimitExceeded
+    message = str(error).removeprefix(f"{origin}: ") or type(error).__name__
     if isinstance(error, TimeoutError):
         kind = RequestTimeout
-    failure = kind(str(error).removeprefix(f"{origin}: ") or type(error).__name__, origin, phase)
+        if error.errno is None and not isinstance(error, PoolError):
+            message = f"timed out after {timeout:g} s"
+    failure = kind(message, origin, phase)
     failure.__cause__ = cause
     return failure

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from copy import copy
 from typing import Any
 
 from greenpool.wire.messages import field_line, split_fields, token
@@ -15,6 +16,8 @@ Lines = dict[str, str]
 
 def merge(lines: Lines, headers: HeaderValues) -> None:
     """Check ``headers`` and put them in ``lines``. In a list of pairs, a name may repeat."""
+    if isinstance(headers, (str, bytes)):
+        raise TypeError("headers must be a mapping or a list of pairs, not text")
     seen = set()
     for name, value in headers.items() if hasattr(headers, "items") else headers:
         key = token(name).lower()
@@ -53,6 +56,9 @@ class DefaultHeaders(MutableMapping[str, str]):
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    def copy(self) -> DefaultHeaders:
+        return copy(self)
 
     def __repr__(self) -> str:
         return f"<DefaultHeaders {', '.join(self)}>"  # the values may be secret

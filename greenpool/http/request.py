@@ -10,8 +10,9 @@ from urllib.parse import quote, urljoin
 from greenpool.http.bodies import Upload, encode_body
 from greenpool.http.errors import TransferError
 from greenpool.http.headers import HeaderValues, Lines, merge
+from greenpool.wire.decoding import ACCEPT_ENCODING
 from greenpool.wire.messages import declared_length, field_line
-from greenpool.wire.origins import Origin, basic_credentials, split_url
+from greenpool.wire.origins import Origin, basic_credentials, encode_target, split_url
 
 Auth = tuple[str | bytes, str | bytes]
 
@@ -21,6 +22,7 @@ REDIRECTS = frozenset({301, 302, 303, 307, 308})
 WITH_BODY = frozenset({"POST", "PUT", "PATCH"})
 
 _SECRET = ("authorization", "proxy-authorization", "cookie")
+_ACCEPT_ENCODING = field_line("Accept-Encoding", ACCEPT_ENCODING)
 _escape_high_bytes = re.compile(r"[\x80-\xff]+").sub
 
 
@@ -29,6 +31,7 @@ class Request:
         "body",
         "cookies",
         "fields",
+        "guarded",
         "home",
         "length",
         "lines",
@@ -42,6 +45,8 @@ class Request:
         self.origin = origin
         #: The origin that the caller aimed at, and so the one that its credentials are for.
         self.home = origin
+        #: A redirect has crossed a line that a cookie jar does not see.
+        self.guarded = False
         self.target = target
         #: May be shared with the client, so it is replaced and never altered.
         self.lines = lines
@@ -66,16 +71,18 @@ class Request:
         """Add a call's own headers, credentials and body."""
         lines = self.lines.copy()
         body, content_type = encode_body(data, json, files)
-        if content_type and (files or "content-type" not in lines):
+        if content_type and "content-type" not in lines:
             lines["content-type"] = f"Content-Type: {content_type}\r\n"
         if default_credentials:
             lines["authorization"] = f"Authorization: {default_credentials}\r\n"
         if headers:
             merge(lines, headers)
-        if auth is not None:
+            if "range" in lines and lines.get("accept-encoding") == _ACCEPT_ENCODING:
+                del lines["accept-encoding"]  # a part of a compressed body cannot be decoded
+        if auth:
             lines["authorization"] = field_line("Authorization", credentials_for(auth))
-        if files and "boundary=" not in lines.get("content-type", ""):
-            lines["content-type"] = f"Content-Type: {content_type}\r\n"  # or nobody could split it
+        if files and content_type:
+            lines["content-type"] = _multipart_line(lines.get("content-type", ""), content_type)
         if body is None and self.method in WITH_BODY:
             body = b""
         self.body = body
@@ -88,20 +95,14 @@ class Request:
         """Make ready to be sent again, if the body allows it."""
         return not isinstance(self.body, Upload) or self.body.rewind()
 
-    def may_carry_stored_cookies(self) -> bool:
-        """A jar tells hosts apart but not ports, and does not know that a hop has left TLS."""
-        home, here = self.home, self.origin
-        if here is home or here.key == home.key:
-            return True
-        if here.scheme != home.scheme:
-            return here.scheme == "https"
-        return here.host != home.host
-
     def redirected(self, status: int, location: str) -> Request:
         """Return the request that follows a redirect, as browsers would make it."""
         location = _escape_high_bytes(lambda m: quote(m[0], encoding="latin-1"), location)
         try:
-            origin, target = split_url(urljoin(self.url, location))
+            if location[0] == "/" and location[:2] != "//":
+                origin, target = self.origin, encode_target(location)
+            else:
+                origin, target = split_url(urljoin(self.url, location))
         except ValueError as error:
             raise TransferError(f"bad Location: {error}", self.origin.key, "redirect") from None
         lines = self.lines.copy()
@@ -109,7 +110,7 @@ class Request:
         if moved:
             for name in (*_SECRET, "host"):
                 lines.pop(name, None)
-        if origin.credentials:
+        if origin.credentials and origin is not self.origin:
             lines["authorization"] = f"Authorization: {origin.credentials}\r\n"
         becomes_get = (
             self.method != "HEAD" if status == 303 else status < 303 and self.method == "POST"
@@ -122,6 +123,11 @@ class Request:
         method = "GET" if becomes_get else self.method
         following = Request(method, origin, target, lines, "".join(lines.values()))
         following.home = self.home
+        following.guarded = origin.key != self.home.key and (
+            (self.guarded and origin.host == self.origin.host)
+            or _is_unseen_by_jar(self.origin, origin)
+            or _is_unseen_by_jar(self.home, origin)
+        )
         following.cookies = None if moved else self.cookies
         if not becomes_get:
             following.body, following.length = self.body, self.length
@@ -145,6 +151,22 @@ class Request:
                     raise ValueError(
                         f"Content-Length is {self.length}, but the body has {len(self.body)} bytes"
                     )
+
+
+def _multipart_line(given: str, implied: str) -> str:
+    """The caller may choose another kind of multipart, but only the real boundary will do."""
+    kind, *parameters = given.partition(":")[2].strip().split(";")
+    if not kind.lower().startswith("multipart/"):
+        return f"Content-Type: {implied}\r\n"
+    kept = [each for each in parameters if not each.strip().lower().startswith("boundary=")]
+    return f"Content-Type: {';'.join([kind, *kept, implied.partition(';')[2]])}\r\n"
+
+
+def _is_unseen_by_jar(start: Origin, end: Origin) -> bool:
+    """A jar tells hosts apart but not ports, and does not know that a hop has left TLS."""
+    if start.scheme != end.scheme:
+        return end.scheme == "http"
+    return start.host == end.host and start.port != end.port
 
 
 def credentials_for(auth: Auth) -> str:

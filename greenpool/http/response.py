@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from email.message import Message
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from urllib3 import HTTPHeaderDict
@@ -101,7 +102,7 @@ class Response:
 
     @property
     def is_redirect(self) -> bool:
-        return self.status_code in REDIRECTS and bool(self._reply.values("location"))
+        return bool(self._location())
 
     @property
     def history(self) -> list[Response]:
@@ -129,9 +130,7 @@ class Response:
     def encoding(self) -> str:
         """The charset for ``text``: that of ``Content-Type``, or else UTF-8. It can be set."""
         if self._encoding is None:
-            message = Message()
-            message["Content-Type"] = "".join(self._reply.values("content-type")[-1:])
-            self._encoding = _text_encoding(message.get_content_charset("utf-8"))
+            self._encoding = _text_encoding("".join(self._reply.values("content-type")[-1:]))
         return self._encoding
 
     @encoding.setter
@@ -147,7 +146,11 @@ class Response:
         lowered = self._reply.lowered
         declared = self._encoding or ("charset=" in lowered and "charset=utf-8" not in lowered)
         legacy = declared and not self.encoding.startswith("utf")
-        return json.loads(self.text if legacy else self.content, **options)
+        try:
+            return json.loads(self.text if legacy else self.content, **options)
+        except UnicodeDecodeError as error:
+            document = self.content.decode("latin-1")
+            raise json.JSONDecodeError(f"Not {error.encoding}", document, error.start) from None
 
     def raise_for_status(self) -> None:
         """Raise :class:`HTTPError` if the status is 400 or above."""
@@ -159,6 +162,7 @@ class Response:
                 f"{status!r} for {request.method} {path}", request.origin.key, "status"
             )
             error.response = self
+            error.waited = sum(hop.timings.wait for hop in (*self._history, self))
             raise error
 
     @overload
@@ -216,8 +220,19 @@ class Response:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def __bool__(self) -> bool:
+        """As in requests, the same as ``ok``."""
+        return self.ok
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self.iter_content()
+
     def __repr__(self) -> str:
         return f"<Response [{self.status_code}]>"
+
+    def _location(self) -> str:
+        """Where a redirect leads, or ``""`` if this is none."""
+        return "".join(self._reply.values("location")[:1]) if self.status_code in REDIRECTS else ""
 
     def _pieces(self, size: int | None) -> Iterator[bytes]:
         if self._content is None:
@@ -251,9 +266,13 @@ class Response:
             yield last
 
 
-def _text_encoding(name: str) -> str:
+@lru_cache(maxsize=64)
+def _text_encoding(content_type: str) -> str:
     """A server may name a charset that does not exist, or a codec that is not one."""
+    message = Message()
+    message["Content-Type"] = content_type
     try:
+        name = message.get_content_charset("utf-8")
         b"\xff".decode(name, "replace")
     except (LookupError, ValueError):
         return "utf-8"

@@ -11,7 +11,7 @@ from greenpool.core.hubs import FOREVER
 from greenpool.core.router import ConnectionPool
 from greenpool.http.bodies import Upload
 from greenpool.http.download import Download
-from greenpool.http.errors import FAILURES, InvalidRequest, Phase, translate
+from greenpool.http.errors import FAILURES, InvalidRequest, Phase, RequestError, translate
 from greenpool.http.request import REDIRECTS, Request
 from greenpool.http.response import Response
 from greenpool.makers.http_base import HTTPLoan
@@ -55,9 +55,10 @@ class Transport:
         origin = request.origin.key
         body = request.body
         deadline = call.deadline
-        fresh = False
+        fresh = resent = False
         refusals = 0
         now = started
+        waited = 0.0
         while True:
             phase: Phase = "queue"
             token = None
@@ -71,12 +72,12 @@ class Transport:
                     connect_timeout=call.connect_timeout,
                     fresh=fresh,
                 )
-                borrowed = monotonic()
+                waited += monotonic() - now
                 exchange = token.raw.exchange
                 if call.timeout > self._read_timeout:
                     exchange.set_timeout(call.timeout)
                 phase = "send"
-                if type(body) is Upload:
+                if body is not None and isinstance(body, Upload):
                     _upload(exchange, request, fields, deadline)
                 else:
                     exchange.send(request.method, request.target, fields, body, None, deadline)
@@ -85,9 +86,8 @@ class Transport:
                 answered = monotonic()
                 phase = "body"
                 if call.stream and not (call.follow and reply.status in REDIRECTS):
-                    response = Response(
-                        request, reply, None, (borrowed - started, answered - borrowed, 0.0)
-                    )
+                    times = (waited, answered - started - waited, 0.0)
+                    response = Response(request, reply, None, times)
                     response._download = Download(
                         reply, token, origin, call.timeout, self._max_body_size
                     )
@@ -95,12 +95,12 @@ class Transport:
                     return response
                 content = reply.read_all(self._max_body_size, deadline)
                 if "\ncontent-encoding:" in reply.lowered:
-                    pieces = decoded([content], reply.values("content-encoding"))
+                    pieces = decoded([content], reply.values("content-encoding"), call)
                     content = join_within(pieces, self._max_body_size)
-                times = (borrowed - started, answered - borrowed, monotonic() - answered)
+                times = (waited, answered - started - waited, monotonic() - answered)
                 return Response(request, reply, content, times)
             except FAILURES as error:
-                if type(body) is Upload and error is body.failure:
+                if isinstance(body, Upload) and error is body.failure:
                     raise
                 if isinstance(error, Unprocessed):
                     refusals += not error.routine
@@ -111,17 +111,26 @@ class Transport:
                         and token
                         and not token.state.is_new_since(started)
                     )
-                    again = fresh = bool(stale and not fresh and request.method in IDEMPOTENT)
+                    again = fresh = bool(stale and not resent and request.method in IDEMPOTENT)
                 if not (again and phase != "body" and request.rewind()):
                     if isinstance(error, BorrowTimeout) and pool.stats().connecting:
                         phase = "connect"
-                    raise translate(error, origin, phase)  # noqa: B904
+                    waited += monotonic() - now if token is None else 0.0
+                    raise _noting(translate(error, origin, phase, call.timeout), waited, resent)  # noqa: B904
+                resent |= fresh
             finally:
                 if token is not None:
                     pool.restore(token)
             if refusals:
                 gevent.sleep(min(0.002 * 2**refusals, max(deadline - monotonic(), 0)))
             now = monotonic()
+
+
+def _noting(error: RequestError, waited: float, resent: bool) -> RequestError:
+    """A local name for the error would tie it, through its traceback, into a cycle."""
+    error.waited = waited
+    error.sent |= resent
+    return error
 
 
 def _upload(exchange: Exchange, request: Request, fields: str, deadline: float) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from time import monotonic
+from typing import Any, Protocol
 
+import gevent
 from urllib3.exceptions import DecodeError
 from urllib3.response import HTTPResponse, _get_decoder
 from urllib3.util.request import ACCEPT_ENCODING
@@ -21,26 +23,40 @@ _MAX_LAYERS = 5
 _ERRORS: tuple[type[Exception], ...] = (*HTTPResponse.DECODER_ERROR_CLASSES, DecodeError)
 
 
-def decoded(pieces: Iterable[bytes], encodings: list[str]) -> Iterable[bytes]:
-    """Decode a body. One with an encoding that is not installed is left as it came."""
+class Timed(Protocol):
+    #: When the work in hand must end. It is read afresh at each step.
+    deadline: float
+
+
+def decoded(pieces: Iterable[bytes], encodings: list[str], clock: Timed) -> Iterable[bytes]:
+    """Decode a body. One with an encoding that is not installed is left as it came.
+
+    A few bytes can stand for hours of work, so this yields and keeps time between steps.
+    """
     names = [name.strip() for name in ",".join(encodings).lower().split(",")]
     names = [name for name in names if name not in ("", "identity")]
     if len(names) > _MAX_LAYERS:
         raise BadReply(f"the body is encoded {len(names)} times over")
     if all(name in HTTPResponse.CONTENT_DECODERS for name in names):
         for name in reversed(names):
-            pieces = _undo(name, pieces)
+            pieces = _undo(name, pieces, clock)
     return pieces
 
 
-def _undo(name: str, pieces: Iterable[bytes]) -> Iterator[bytes]:
-    decoder: Any = _Gzip() if name.endswith("gzip") else _get_decoder(name)
+def _undo(name: str, pieces: Iterable[bytes], clock: Timed) -> Iterator[bytes]:
+    decoder: Any = _OWN_DECODERS[name]() if name in _OWN_DECODERS else _get_decoder(name)
     started = False
     for piece in pieces:
+        steps = 0
         for start in range(0, len(piece), _INPUT):
             started = True
             data = piece[start : start + _INPUT]
             while True:
+                if steps:
+                    gevent.sleep(0)
+                    if monotonic() > clock.deadline:
+                        raise TimeoutError("timed out")
+                steps += 1
                 try:
                     output = decoder.decompress(data, _OUTPUT)
                 except _ERRORS as error:
@@ -78,3 +94,30 @@ class _Gzip:
         output = self._obj.decompress(data, limit)
         self._tail = self._obj.unused_data if self._obj.eof else self._obj.unconsumed_tail
         return output
+
+
+class _Deflate:
+    """Like urllib3's decoder, which keeps the end of a bare stream back when output is limited."""
+
+    def __init__(self) -> None:
+        self._obj = zlib.decompressobj()
+        self._start: bytes | None = b""
+
+    @property
+    def has_unconsumed_tail(self) -> bool:
+        return bool(self._obj.unconsumed_tail) and not self._obj.eof
+
+    def decompress(self, data: bytes, limit: int) -> bytes:
+        if self._start is not None:
+            data = self._start = self._start + data
+            if len(data) < 2:
+                return b""
+            self._start = None
+            if data[0] & 0x0F != zlib.DEFLATED or int.from_bytes(data[:2], "big") % 31:
+                self._obj = zlib.decompressobj(-zlib.MAX_WBITS)  # some servers omit zlib's header
+        if self._obj.eof:
+            return b""
+        return self._obj.decompress(self._obj.unconsumed_tail + data, limit)
+
+
+_OWN_DECODERS = {"gzip": _Gzip, "x-gzip": _Gzip, "deflate": _Deflate}

@@ -7,14 +7,12 @@ import ssl
 from time import monotonic
 
 from greenpool.wire.channel import Channel
-from greenpool.wire.errors import BadReply, NoReply, TooLarge
+from greenpool.wire.errors import BadReply, NoReply
 from greenpool.wire.http1_reply import HeadReader, Http1Reply
-from greenpool.wire.messages import Body, measured
+from greenpool.wire.messages import EARLY_LIMIT, Body, answered_too_much, measured
 
 #: Up to this size, copying a body onto its head is cheaper than a second system call.
 _JOIN_LIMIT = 64 * 1024
-#: How much a server may answer while it is still being sent the request.
-_EARLY_LIMIT = 256 * 1024 * 1024
 
 _PEER_GONE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _asks_to_close = re.compile(r"^connection:.*\bclose\b", re.IGNORECASE | re.MULTILINE).search
@@ -82,7 +80,7 @@ class Http1:
             pieces = measured(body, length)  # type: ignore[arg-type]
             if length is None:
                 pieces = (b"".join((b"%x\r\n" % len(piece), piece, b"\r\n")) for piece in pieces)
-            whole = self.write(head) and all(map(self.write, pieces))
+            whole = self.write(head) and all(map(self._write_in_time, pieces))
             whole = whole and (length is not None or self.write(b"0\r\n\r\n"))
         self.sent = whole and not ("lose" in fields and _asks_to_close(fields))
 
@@ -136,6 +134,11 @@ class Http1:
     def abort(self) -> None:
         self.channel.close()
 
+    def _write_in_time(self, piece: bytes | memoryview) -> bool:
+        if monotonic() > self.channel.deadline:  # a fast reader never makes us wait
+            raise TimeoutError("timed out")
+        return self.write(piece)
+
     def _hung_up(self) -> Exception:
         if self._heads.started:
             return BadReply("the connection ended in the middle of the headers")
@@ -146,7 +149,7 @@ class Http1:
         channel, reply = self.channel, self._reply
         if channel.wait_to_send(or_read=reply is None or not reply.complete):
             return True
-        while (data := channel.recv_nowait()) and self._early <= _EARLY_LIMIT:
+        while (data := channel.recv_nowait()) and self._early <= EARLY_LIMIT:
             self._early += len(data)
             if reply is None:
                 self._reply = reply = self._heads.feed(data, self._method or "", channel)
@@ -155,5 +158,5 @@ class Http1:
             if reply is not None and (reply.status >= 300 or reply.complete):
                 return reply.status < 300
         if data:
-            raise TooLarge(f"the server sent over {_EARLY_LIMIT} bytes before reading the request")
+            raise answered_too_much()
         return data is None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import re
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -54,6 +55,8 @@ class HeadReader:
             status = self._parser.get_status_code()
             if status >= 200 or status == 101:
                 break
+            if status < 100:
+                raise BadReply(f"no such status: {status:03}")
             self.started = True
             self._room -= end
             data = data[end:]
@@ -149,7 +152,10 @@ class Http1Reply(Reply):
         self.pieces = []
         self.complete = False
         self._left = length
-        codings = ",".join(self.values("transfer-encoding")).lower() if length < 0 else ""
+        named = self.values("transfer-encoding") if length < 0 else []
+        codings = ",".join(named).lower()
+        if len(named) > 1 and set(codings.split(",")) == {"chunked"}:  # a proxy repeated it
+            codings, self.keep_alive = "chunked", False
         if codings == "chunked":
             self._chunks = _Chunks(self.pieces, max_trailer_size, sloppy=not self.keep_alive)
             self.keep_alive &= not lowered.startswith("http/1.0")
@@ -165,9 +171,10 @@ class Http1Reply(Reply):
         """Take more of the body, or ``b""`` for the end of the connection."""
         chunks = self._chunks
         if chunks is not None:
-            if not data:
-                raise BadReply("the connection ended in the middle of a chunked body")
-            chunks.feed(data)
+            if data:
+                chunks.feed(data)
+            else:
+                chunks.end()
             if chunks.done:
                 self.keep_alive &= not chunks.surplus
                 self.trailers = "".join(chunks.trailers)
@@ -265,10 +272,21 @@ class _Chunks:
             self.surplus = True
         # Trailers and chunk extensions could go on for ever without giving any of the body.
         self._overhead = 0 if len(self._pieces) > count else self._overhead + len(data)
-        if self._overhead > self._limit:
+        trailer_size = sum(map(len, self.trailers)) if self.done else 0
+        if max(self._overhead, trailer_size) > self._limit:
             raise head_too_large(self._limit)
         if self.done:
             del self._parser  # it refers back to this object
+
+    def end(self) -> None:
+        """Take the end of the connection. After the last chunk, a blank line is all it can lack."""
+        count = len(self._pieces)
+        with suppress(BadReply):
+            self.feed(b"\r\n")
+        del self._pieces[count:]
+        if not self.done:
+            raise BadReply("the connection ended in the middle of a chunked body")
+        self.surplus = True
 
     def on_message_begin(self) -> None:
         if self.done:

@@ -17,6 +17,9 @@ from greenpool.wire.errors import TooLarge
 #: The default limit on a reply's head, interim replies included, and on its trailers.
 MAX_HEADER_SIZE = 256 * 1024
 
+#: How much a server may answer while it is still being sent the request.
+EARLY_LIMIT = 256 * 1024 * 1024
+
 #: Methods that can be sent twice without harm (RFC 9110, section 9.2.2).
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 
@@ -119,6 +122,10 @@ class Reply:
             found.append(self.head[start + len(marker) : end].strip(" \t"))
         return found
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the message without its connection."""
+        return Reply, (), (None, {name: getattr(self, name) for name in Reply.__slots__})
+
     def receive(self, deadline: float) -> None:
         """Wait for more of a body that is not complete. Yields."""
         raise NotImplementedError
@@ -161,6 +168,10 @@ def body_too_large(limit: float) -> TooLarge:
 
 def head_too_large(limit: float) -> TooLarge:
     return TooLarge(f"the headers are over max_header_size, {limit} bytes")
+
+
+def answered_too_much() -> TooLarge:
+    return TooLarge(f"the server sent over {EARLY_LIMIT} bytes before reading the request")
 
 
 class Exchange(Protocol):

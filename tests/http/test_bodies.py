@@ -1,0 +1,197 @@
+"""What ``data``, ``json`` and ``files`` send."""
+
+import email
+import email.policy
+import io
+import os
+import tracemalloc
+from types import SimpleNamespace
+
+import pytest
+
+from greenpool.http import InvalidRequest
+from tests.http.support import redirect
+from tests.servers.content import file_content
+
+FORM = "application/x-www-form-urlencoded"
+MEGABYTE = file_content("1m")
+
+
+def parts_of(request):
+    """Each part's name, filename, type and content, as the standard library reads them."""
+    head = f"Content-Type: {request.headers['content-type']}\r\n\r\n".encode()
+    message = email.message_from_bytes(head + request.body, policy=email.policy.HTTP)
+    assert message.defects == []
+    return [
+        (
+            part.get_param("name", header="content-disposition"),
+            part.get_filename(),
+            part["content-type"],
+            part.get_payload(decode=True),
+        )
+        for part in message.iter_parts()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "body", "content_type"),
+    [
+        ({}, b"", None),
+        ({"data": b"\x00\xff"}, b"\x00\xff", None),
+        ({"data": "é"}, "é".encode(), None),
+        ({"data": bytearray(b"abc")}, b"abc", None),
+        ({"data": memoryview(b"abcd").cast("H")}, b"abcd", None),
+        ({"data": {"a": [1, 2], "b": "x y", "c": None}}, b"a=1&a=2&b=x+y", FORM),
+        ({"data": [("a", "é")]}, b"a=%C3%A9", FORM),
+        ({"json": {"a": ["é", None]}}, b'{"a": ["\\u00e9", null]}', "application/json"),
+        ({"json": False}, b"false", "application/json"),
+        ({"json": {}, "headers": {"content-type": "a/b+json"}}, b"{}", "a/b+json"),
+        ({"data": b"abc", "headers": {"Content-Length": "3"}}, b"abc", None),
+    ],
+)
+def test_a_body_goes_with_its_length_and_type(client, app, options, body, content_type):
+    client.post("/app", **options)
+    assert (app.last.body, app.last.headers.get("content-type")) == (body, content_type)
+    assert app.last.headers["content-length"] == str(len(body))
+
+
+def test_a_get_has_no_framing_unless_it_has_a_body(direct, server):
+    direct.get("/")
+    direct.get("/", json=1)
+    assert [request.headers.get("content-length") for request in server.requests] == [None, "1"]
+
+
+def test_large_bytes_arrive_whole(client, app):
+    client.put("/app", file_content("10m"))
+    assert app.last.body == file_content("10m")
+
+
+def test_a_file_is_sent_from_where_it_stands_with_its_length(client, app, tmp_path):
+    (tmp_path / "file").write_bytes(MEGABYTE)
+    with (tmp_path / "file").open("rb") as file:
+        file.seek(10)
+        client.put("/app", file)
+    assert app.last.body == MEGABYTE[10:]
+    assert app.last.headers["content-length"] == str(len(MEGABYTE) - 10)
+
+
+def pipe_holding(data):
+    reader, writer = os.pipe()
+    os.write(writer, data)
+    os.close(writer)
+    return open(reader, "rb")
+
+
+def test_a_body_of_unknown_length_arrives_whole(client, app):
+    body = "aé".encode()
+    with pipe_holding(body) as pipe:
+        for data in (pipe, io.StringIO("aé"), iter([b"a", b"", "é"]), [b"a", "é"]):
+            client.post("/app", data)
+    assert [request.body for request in app.requests] == [body] * 4
+
+
+def test_the_caller_can_choose_the_framing(direct, server):
+    direct.post("/", iter([b"ab", b"c"]), headers={"Content-Length": 3})
+    direct.post("/", SimpleNamespace(read=io.BytesIO(b"abc").read, len=3))
+    direct.post("/", b"abc", headers={"Transfer-Encoding": "chunked"})
+    seen = [(r.body, r.headers.get("content-length")) for r in server.requests]
+    assert seen == [(b"abc", "3"), (b"abc", "3"), (b"abc", None)]
+
+
+@pytest.mark.parametrize(("length", "message"), [(2, "longer than"), (4, "1 bytes short")])
+def test_a_body_that_belies_its_length_is_never_completed(client, app, length, message):
+    with pytest.raises(InvalidRequest, match=message):
+        client.post("/app", iter([b"abc"]), headers={"Content-Length": length})
+    assert client.get("/app").text == "ok"
+    assert [request.method for request in app.requests] == ["GET"]
+
+
+@pytest.mark.parametrize("error", [OSError("disk"), ValueError("data"), KeyError("bug")])
+def test_the_callers_own_error_comes_back_unchanged(client, app, error):
+    def body():
+        yield b"start"
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        client.put("/app", body())
+    assert caught.value is error
+    assert client.get("/app").text == "ok"
+    assert [request.method for request in app.requests] == ["GET"]
+
+
+def test_a_download_can_feed_an_upload(client, app):
+    client.put("/app", client.get("/files/1m", stream=True).iter_content())
+    assert app.last.body == MEGABYTE
+
+
+def test_files_and_fields_make_a_multipart_form(client, app, tmp_path):
+    (tmp_path / "notes.txt").write_bytes(b"from disk")
+    with (tmp_path / "notes.txt").open("rb") as file:
+        files = [
+            ("open", file),
+            ("bare", b"\x00\xff"),
+            ("named", ("é.png", io.BytesIO(b"image"))),
+            ("typed", ("a.bin", "text", "a/b", {"X-Part": "1"})),
+            ("field", (None, "{}", "application/json")),
+            ("absent", None),
+        ]
+        client.post("/app", {"n": [1, "é"]}, files=files)
+    assert parts_of(app.last) == [
+        ("n", None, None, b"1"),
+        ("n", None, None, "é".encode()),
+        ("open", "notes.txt", "text/plain", b"from disk"),
+        ("bare", "bare", "application/octet-stream", b"\x00\xff"),
+        ("named", "é.png", "image/png", b"image"),
+        ("typed", "a.bin", "a/b", b"text"),
+        ("field", None, "application/json", b"{}"),
+    ]
+    assert b"X-Part: 1\r\n" in app.last.body
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ("application/json", "multipart/form-data; boundary="),
+        ("multipart/form-data", "multipart/form-data; boundary="),
+        ("multipart/form-data; boundary=pasted", "multipart/form-data; boundary="),
+        ('multipart/related; type="a/b"', 'multipart/related; type="a/b"; boundary='),
+    ],
+)
+def test_a_form_always_names_its_real_boundary(direct, server, given, sent):
+    direct.post("/", files={"f": b"x"}, headers={"Content-Type": given})
+    assert server.last.headers["content-type"].startswith(sent)
+    assert parts_of(server.last)[0][3] == b"x"
+
+
+def test_a_filename_cannot_add_a_header(direct, server):
+    direct.post("/", files={"f": ('a"\r\nX-Evil: 1', b"x")})
+    assert b'filename="a%22%0D%0AX-Evil: 1"' in server.last.body
+
+
+def test_a_form_with_large_parts_can_be_sent_again(direct, server):
+    large = b"0123456789" * 30_000
+    server.answer(redirect("/again", 307))
+    direct.post("/", {"n": 1}, files={"a": io.BytesIO(large), "b": large, "c": b"small"})
+    first, second = server.requests
+    assert [part[3] for part in parts_of(first)] == [b"1", large, large, b"small"]
+    assert second.body == first.body
+    assert second.headers["content-length"] == str(len(first.body))
+
+
+@pytest.mark.parametrize("argument", ["data", "files"])
+def test_a_large_file_is_never_held_in_memory(client, front, argument):
+    with (front.root / "files" / "10m").open("rb") as file:
+        tracemalloc.start()
+        try:
+            body = file if argument == "data" else {"f": file}
+            received = client.post("/upload", **{argument: body}).json()
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert 0 <= received - (10 << 20) < 300
+    assert peak < 5 << 20
+
+
+def test_an_upload_that_is_turned_down_gives_the_reply(client):
+    assert client.post("/small-upload", file_content("10m")).status_code == 413
+    assert client.get("/").ok
