@@ -87,7 +87,7 @@ class PoolMetrics:
     def _sample(self) -> None:
         """Read the gauges, and go on doing so for as long as there is a pool."""
         with self._lock:
-            pools = list(self._pools.items())
+            pools = [(pool, series) for pool, series in self._pools.items() if not _is_over(pool)]
         self._next_sample = monotonic() + SAMPLE_INTERVAL if pools else -math.inf
         if pools:
             Alarm(gevent.get_hub(), self._ring).ring_within(SAMPLE_INTERVAL)
@@ -116,3 +116,7 @@ class PoolMetrics:
         #: Guards ``_roll`` and changes to ``_pools``.
         self._lock = native_lock()
         self._next_sample = -math.inf
+
+
+def _is_over(pool: EventSource) -> bool:
+    return pool.closed and not pool.stats().size

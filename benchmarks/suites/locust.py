@@ -1,0 +1,141 @@
+"""GreenpoolUser beside FastHttpUser, under Locust's own runner and statistics, against nginx."""
+
+import gc
+import itertools
+import resource
+import time
+import tracemalloc
+
+import gevent
+from gevent.event import Event
+from locust import FastHttpUser, constant, task
+from locust.env import Environment
+
+from benchmarks.harness import Row, compare, measure, scaled, settings, wanted
+from greenpool.integrations.locust import GreenpoolUser
+from tests.servers import Certificates, Nginx
+from tests.servers.content import SMALL_BODY
+
+BUSY_USERS = 50
+CROWD = 5000
+PATHS = [f"/items/{number * 7919}?page={number % 97}" for number in range(4999)]
+
+
+class Swarm:
+    """``users`` users of one class, until they have made ``total`` checked requests."""
+
+    def __init__(self, base, url, context, users, total, pause):
+        self.users = users
+        self.done = done = Event()
+        self.total = total
+        numbers = itertools.count()
+        answered = itertools.count(1)
+
+        class Visitor(base):
+            host = url
+            wait_time = constant(pause)
+            # One context for all. By default FastHttpUser makes one a user, which costs it more.
+            ssl_context_factory = staticmethod(lambda **_: context) if context else None
+
+            @task
+            def fetch(self):
+                response = self.client.get(PATHS[next(numbers) % 4999], name="/items/[id]")
+                if response.content != SMALL_BODY:
+                    done.set()
+                    raise AssertionError(f"a wrong reply: {response.error!r}")
+                if next(answered) == total:
+                    done.set()
+
+        self.runner = Environment(user_classes=[Visitor]).create_local_runner()
+
+    def run(self):
+        """Start the users, and return how many requests Locust counted."""
+        self.runner.spawn_users({"Visitor": self.users})
+        self.done.wait()
+        stats = self.runner.stats.total
+        if stats.num_failures or stats.num_requests < self.total:
+            raise AssertionError(f"{stats.num_failures} failures in {stats.num_requests} requests")
+        return stats.num_requests
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.runner.user_greenlets.kill()
+        self.runner.quit()
+        gevent.sleep(0.05)
+
+
+def busy(base, url, context):
+    def contender():
+        with Swarm(base, url, context, BUSY_USERS, scaled(20_000), pause=0) as swarm:
+            return swarm.run()
+
+    return contender
+
+
+def crowd_of(base, url):
+    return Swarm(base, url, None, scaled(CROWD), scaled(CROWD), pause=3600)
+
+
+def start_up(url):
+    """From nothing until each user has had its first reply. Stopping them is not timed."""
+    work = f"Starting {CROWD:,} Locust users, each with a connection"
+    if not wanted(work):
+        return None
+    samples = {GreenpoolUser: [], FastHttpUser: []}
+    for turn in range(3 if settings.quick else 5):
+        for base in list(samples)[:: -1 if turn % 2 else 1]:
+            gc.collect()
+            with crowd_of(base, url) as swarm:
+                started = time.process_time()
+                users = swarm.run()
+                samples[base].append((time.process_time() - started) * 1e6 / users)
+    ours, theirs = (sorted(costs)[len(costs) // 2] for costs in samples.values())
+    return Row(work, ours, "µs", {"FastHttpUser": theirs}, "FastHttpUser", target=1)
+
+
+def idle_share(url):
+    """The percentage of a core that the process uses once every user is waiting."""
+    with crowd_of(GreenpoolUser, url) as swarm:
+        swarm.run()
+        gevent.sleep(3)  # A pool goes dormant after a round with no borrow.
+        wall, cpu = time.monotonic(), time.process_time()
+        gevent.sleep(1 if settings.quick else 5)
+        return 100 * (time.process_time() - cpu) / (time.monotonic() - wall)
+
+
+def idle_memory(base, url):
+    gc.collect()
+    tracemalloc.start()
+    try:
+        with crowd_of(base, url) as swarm:
+            users = swarm.run()
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0] / users / 1024
+    finally:
+        tracemalloc.stop()
+
+
+def run():
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4 * CROWD), most))
+    with Certificates() as certs, Nginx(certs) as nginx:
+        context = certs.client_context()
+        for work, url in (("small GET", nginx.url), ("small GET over TLS", nginx.https_h1_url)):
+            yield compare(
+                f"Locust user, {work}",
+                busy(GreenpoolUser, url, context),
+                {"FastHttpUser": busy(FastHttpUser, url, context)},
+                target=2.5,
+                rounds=5,
+            )
+        yield start_up(nginx.url)
+        work = f"{CROWD:,} idle Locust users"
+        yield measure(f"{work}: CPU", lambda: idle_share(nginx.url), "% of a core", limit=1)
+        for base in (GreenpoolUser, FastHttpUser):
+            yield measure(
+                f"{work}: Python memory for each {base.__name__}",
+                lambda base=base: idle_memory(base, nginx.url),
+                "KiB",
+            )

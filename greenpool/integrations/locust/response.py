@@ -1,0 +1,144 @@
+"""What a user's request returns."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from datetime import timedelta
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from locust.exception import CatchResponseError, LocustError, ResponseError
+from requests import PreparedRequest
+from requests.utils import parse_header_links
+from urllib3 import HTTPHeaderDict
+
+from greenpool.http import Cookies, RequestError, Response, Timings
+from greenpool.integrations.locust.errors import summarize
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    from greenpool.integrations.locust.session import GreenpoolSession
+
+
+class LocustResponse(Response):
+    """A response that, under ``catch_response=True``, is judged in a ``with`` block."""
+
+    #: The arguments of the ``request`` event. They can be changed inside the block.
+    request_meta: dict[str, Any]
+    #: Milliseconds spent waiting for a connection: the queue, and any connect.
+    connection_wait: float
+    #: Why the request failed, unless ``failure()`` is the reason.
+    error: Exception | None = None
+    #: Under ``rest()``, the parsed body.
+    js: Any = None
+
+    _call: tuple[GreenpoolSession, str, str, dict[str, Any]]
+    _catching = False
+    _entered = False
+    _judged = False
+
+    def success(self) -> None:
+        """Count the request as a success, whatever its status."""
+        self._judge(None)
+
+    def failure(self, exc: object) -> None:
+        """Count the request as a failure. ``exc`` is a message or an exception."""
+        self._judge(exc if isinstance(exc, Exception) else CatchResponseError(exc))
+
+    def raise_for_status(self) -> None:
+        """Raise what the request counts as having failed with, if anything."""
+        if (error := self.request_meta["exception"]) is not None:
+            raise error
+
+    @property
+    def request(self) -> PreparedRequest:  # type: ignore[override,unused-ignore]
+        """The request, for logging. It is rebuilt from the call, without cookies or files."""
+        session, method, url, options = self._call
+        return session.prepare(method, url, options | {"files": None})
+
+    @property
+    def links(self) -> dict[str, dict[str, str]]:
+        """The ``Link`` header's entries, by their ``rel``."""
+        links = parse_header_links(self.headers.get("link", ""))
+        return {link.get("rel") or link["url"]: link for link in links}
+
+    def iter_content(
+        self,
+        chunk_size: int | None = None,
+        decode_unicode: bool = False,
+        *,
+        decode_content: bool = False,
+    ) -> Iterator[Any]:
+        """Give the body as it arrives. ``decode_content`` is FastHttpUser's word for text."""
+        if decode_unicode or decode_content:
+            return super().iter_content(chunk_size, decode_unicode=True)
+        return super().iter_content(chunk_size)
+
+    def __enter__(self) -> Self:
+        if not self._catching:
+            raise LocustError("to use a with block for a request, pass catch_response=True")
+        self._entered = True
+        return self
+
+    def __exit__(  # type: ignore[override]
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        """Report the request, unless the block was cut short before it reached a verdict."""
+        is_verdict = isinstance(error, ResponseError) and not self._judged
+        if is_verdict:
+            self.request_meta["exception"] = error
+        if error is None or self._judged or is_verdict or error is self.error:
+            self._call[0].request_event.fire(response=self, **self.request_meta)
+        return is_verdict
+
+    def _judge(self, error: Exception | None) -> None:
+        if not self._entered:
+            raise LocustError(
+                "success() and failure() need catch_response=True and a with block:"
+                " `with self.client.get(url, catch_response=True) as response:`"
+            )
+        self._judged = True
+        self.request_meta["exception"] = error
+
+
+class FailedResponse(LocustResponse):
+    """Stands in for a reply that never came, or not whole: status 0, and no content."""
+
+    ok = False
+    is_redirect = False
+    reason = text = http_version = url = method = ""
+    encoding = "utf-8"
+    content: Any = None
+    timings = Timings(0.0, 0.0, 0.0)
+    elapsed = timedelta()
+
+    def __init__(
+        self, method: str, url: str, error: RequestError, waited: float, seconds: float
+    ) -> None:
+        self.status_code = 0
+        self.method, self.url = method, url
+        self.error = summarize(error)
+        self.timings = Timings(waited, seconds - waited, 0.0)
+        self.elapsed = timedelta(seconds=seconds)
+
+    @property
+    def headers(self) -> HTTPHeaderDict:
+        return HTTPHeaderDict()
+
+    trailers = headers
+
+    @property
+    def cookies(self) -> Cookies:
+        return Cookies()
+
+    def json(self, **options: Any) -> Any:
+        """Raise the ``JSONDecodeError`` that an empty body would."""
+        return json.loads("")
+
+    def iter_content(self, *args: Any, **options: Any) -> Iterator[Any]:
+        return iter(())

@@ -1,0 +1,161 @@
+"""A session's settings as requests has them, and the clients that carry them out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from copy import copy
+from typing import Any
+
+import requests
+
+from greenpool.core.router import ConnectionPool
+from greenpool.http import Client, Cookies, InvalidRequest, Response
+from greenpool.http.headers import DefaultHeaders
+from greenpool.integrations.locust.pools import Pools, Route
+
+_SETTINGS = frozenset({"base_url", "headers", "cookies", "auth", "timeout", *Route._fields})
+#: The options of a call that choose its pool.
+_ROUTING = frozenset({"verify", "cert", "proxies"})
+_HEADERS = Client(trust_env=False).headers
+_LOGIN = re.compile(r"^( *\w+://)[^/?#]*@")
+
+
+def without_login(url: str) -> str:
+    return _LOGIN.sub(r"\1", url)
+
+
+class Sender:
+    """The half of a session that knows nothing of Locust."""
+
+    # As on a ``requests.Session``, these can be changed at any time.
+    base_url: str
+    headers: DefaultHeaders
+    cookies: Cookies
+    params: dict[str, Any]
+    proxies: dict[str, str]
+    auth: Any = None
+    verify: Any = True
+    cert: Any = None
+    trust_env = False
+    max_redirects = 30
+    #: Seconds for a whole request.
+    timeout: float = 60.0
+
+    _clients: dict[Route, Client]
+    #: The one for plain requests.
+    _client: Client | None
+
+    def __init__(self, base_url: str, pools: Pools) -> None:
+        self._pools = pools
+        self._forget_clients()
+        self.base_url = base_url
+        self.headers = copy(_HEADERS)
+        self.cookies = Cookies()
+        self.params = {}
+        self.proxies = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "headers" and not isinstance(value, DefaultHeaders):
+            value = DefaultHeaders(value or ())
+        elif name == "cookies" and not isinstance(value, Cookies):
+            value = Cookies(value)
+        object.__setattr__(self, name, value)
+        if name in _SETTINGS and self._clients:
+            self._forget_clients()
+
+    @property
+    def cookiejar(self) -> Cookies:
+        """FastHttpUser's name for ``cookies``."""
+        return self.cookies
+
+    @cookiejar.setter
+    def cookiejar(self, jar: Cookies) -> None:
+        self.cookies = jar
+
+    @property
+    def auth_header(self) -> str | None:
+        """FastHttpUser's name for the ``Authorization`` header."""
+        return self.headers.get("Authorization")
+
+    @auth_header.setter
+    def auth_header(self, value: str | None) -> None:
+        self.headers["Authorization"] = value
+
+    @property
+    def pool(self) -> ConnectionPool[Any]:
+        """The pool behind requests that have no TLS or proxy settings of their own."""
+        return self._client_for({}).pool
+
+    def prepare(
+        self, method: str, url: str, options: Mapping[str, Any]
+    ) -> requests.PreparedRequest:
+        """Return a call as a ``requests.PreparedRequest``, with its ``auth`` applied."""
+        headers = requests.structures.CaseInsensitiveDict(self.headers)
+        headers.update(options.get("headers") or {})
+        return requests.Request(
+            method,
+            self._full_url(url),
+            {name: str(value) for name, value in headers.items() if value is not None},
+            params=self._params_for(options),
+            auth=options.get("auth") or self.auth,
+            **{name: options.get(name) for name in ("data", "json", "files")},
+        ).prepare()
+
+    def _send(self, method: str, url: str, options: dict[str, Any]) -> Response:
+        """Make a call. Yields."""
+        client = self._client
+        if client is not None and not (self.params or self.proxies):
+            if not options:  # unpacking nothing is not free
+                return client.request(method, url)
+            if _ROUTING.isdisjoint(options) and not callable(options.get("auth")):
+                return client.request(method, url, **options)
+        return self._translate(method, url, options)
+
+    def _translate(self, method: str, url: str, options: dict[str, Any]) -> Response:
+        """Make a call that uses what requests has and ``Client`` does not. Yields."""
+        client = self._client_for(options)
+        options = {name: value for name, value in options.items() if name not in _ROUTING}
+        if callable(options.get("auth") or self.auth):
+            signed = self.prepare(method, url, options)
+            if signed.hooks["response"]:
+                raise InvalidRequest("an auth that answers challenges, as Digest does, cannot work")
+            options.update(headers=signed.headers, data=signed.body)
+            options.update(params=None, json=None, files=None, auth=None)
+            return client.request(method, str(signed.url), **options)
+        options["params"] = self._params_for(options)
+        return client.request(method, url, **options)
+
+    def _params_for(self, options: Mapping[str, Any]) -> Any:
+        return requests.sessions.merge_setting(options.get("params"), self.params or None)
+
+    def _full_url(self, url: str) -> str:
+        if "://" not in url.partition("?")[0]:
+            url = f"{self.base_url.rstrip('/')}/{url.removeprefix('/')}"
+        return without_login(url.partition("#")[0])
+
+    def _client_for(self, options: Mapping[str, Any]) -> Client:
+        """Return a client that has this session's headers and cookies, on the right pool."""
+        verify, cert, proxies = map(options.get, ("verify", "cert", "proxies"))
+        cert = cert or self.cert
+        route = Route(
+            self.verify if verify is None else verify,
+            tuple(cert) if isinstance(cert, list) else cert,
+            tuple({**(self.proxies or {}), **(proxies or {})}.items()),
+            self.trust_env,
+            self.max_redirects,
+        )
+        client = self._clients.get(route)
+        if client is None:
+            client = self._pools.client_for(self, route)
+            client.base_url, client.timeout = self.base_url, self.timeout
+            client.headers, client.cookies = self.headers, self.cookies
+            client.auth = None if callable(self.auth) else self.auth
+            self._clients[route] = client
+        if _ROUTING.isdisjoint(options) and not (self.proxies or callable(self.auth)):
+            self._client = client
+        return client
+
+    def _forget_clients(self) -> None:
+        self._clients = {}
+        self._client = None

@@ -1,0 +1,187 @@
+"""A user's ``self.client``: it makes requests and reports them to Locust."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from time import monotonic, time
+from typing import TYPE_CHECKING, Any
+from weakref import finalize
+
+import gevent
+
+from greenpool.core.hubs import post
+from greenpool.http import ClientClosed, InvalidRequest, RequestError, Response
+from greenpool.integrations.locust.errors import bad_status
+from greenpool.integrations.locust.pools import Pools
+from greenpool.integrations.locust.response import FailedResponse, LocustResponse
+from greenpool.integrations.locust.sender import Sender, without_login
+
+if TYPE_CHECKING:
+    from locust import User
+
+
+#: The name and type of the row in Locust's statistics that holds the waits for a connection.
+WAIT_ROW = ("(waiting for a connection)", "WAIT")
+
+#: In milliseconds. A borrow that takes less found a connection ready.
+_SHORTEST_WAIT = 1.0
+
+
+class GreenpoolSession(Sender):
+    """Has the methods and attributes of Locust's ``HttpSession`` and ``FastHttpSession``."""
+
+    max_retries = 0
+    #: The name for requests that give none.
+    request_name: str | None = None
+
+    def __init__(self, base_url: str, user: User, pools: Pools) -> None:
+        super().__init__(base_url, pools)
+        self.user = user
+        self.request_event = user.environment.events.request
+        self._streams: set[Response] = set()
+
+    def request(
+        self,
+        method: str,
+        url: str,
+        name: str | None = None,
+        catch_response: bool = False,
+        context: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> LocustResponse:
+        """Make a request and report it. Yields. One that fails has status 0, and does not raise.
+
+        ``options`` are those of :meth:`greenpool.http.Client.request`, and ``verify``, ``cert``
+        and ``proxies``.
+        """
+        start_time = time()
+        started = monotonic()
+        if type(url) is not str and isinstance(url, bytes):
+            url = url.decode()
+        response, wait = self._fetch(method, url, options)
+        seconds = monotonic() - started - wait
+        if type(response) is FailedResponse:
+            length = 0
+        else:
+            failure = bad_status(response) if response.status_code >= 400 else None
+            if options and options.get("stream"):
+                length = _declared_length(response)
+                response = self._adopt_stream(response)
+            else:
+                length = len(response.content)
+            response.__class__ = LocustResponse
+            response.error = failure
+        response.connection_wait = wait = wait * 1000
+        if wait >= _SHORTEST_WAIT:
+            # Not an event, which would count as a request in the totals.
+            self.user.environment.stats.get(*WAIT_ROW).log(wait, 0)
+        response._call = (self, method, url, options)
+        own_context = self.user.context()
+        response.request_meta = meta = {
+            "request_type": method,
+            "name": name or self.request_name or (without_login(url) if "@" in url else url),
+            "response_time": seconds * 1000,
+            "response_length": length,
+            "exception": response.error,
+            "context": {**own_context, **context} if context else {**own_context},
+            "start_time": start_time,
+            "url": (response._history[0] if response._history else response).url,
+        }
+        if catch_response:
+            response._catching = True
+        else:
+            self.request_event.fire(response=response, **meta)
+        return response  # type: ignore[no-any-return]
+
+    def get(self, url: str, **options: Any) -> LocustResponse:
+        return self.request("GET", url, **options)
+
+    def head(self, url: str, **options: Any) -> LocustResponse:
+        options.setdefault("allow_redirects", False)
+        return self.request("HEAD", url, **options)
+
+    def options(self, url: str, **options: Any) -> LocustResponse:
+        return self.request("OPTIONS", url, **options)
+
+    def delete(self, url: str, **options: Any) -> LocustResponse:
+        return self.request("DELETE", url, **options)
+
+    def post(self, url: str, data: Any = None, json: Any = None, **options: Any) -> LocustResponse:
+        return self.request("POST", url, data=data, json=json, **options)
+
+    def put(self, url: str, data: Any = None, **options: Any) -> LocustResponse:
+        return self.request("PUT", url, data=data, **options)
+
+    def patch(self, url: str, data: Any = None, **options: Any) -> LocustResponse:
+        return self.request("PATCH", url, data=data, **options)
+
+    def iter_lines(self, url: str, method: str = "GET", **options: Any) -> Iterator[str]:
+        """Make a streamed request, and give each line of the reply as text. Yields."""
+        response = self.request(method, url, **{**options, "stream": True})
+        response.raise_for_status()
+        yield from response.iter_lines(decode_unicode=True)
+
+    @contextmanager
+    def rename_request(self, name: str) -> Iterator[None]:
+        """Report the requests that are made in the block under ``name``."""
+        previous, self.request_name = self.request_name, name
+        try:
+            yield
+        finally:
+            self.request_name = previous
+
+    def close(self) -> None:
+        """Close this user's streams and connections. A later request reconnects. May yield."""
+        self._forget_clients()
+        while self._streams:
+            self._streams.pop().close()
+        self._pools.leave(self)
+
+    def _fetch(self, method: str, url: str, options: dict[str, Any]) -> tuple[Any, float]:
+        """Return the response or its stand-in, and the seconds spent waiting for connections."""
+        started = monotonic()
+        wait = 0.0
+        retries = self.max_retries
+        while True:
+            try:
+                response = self._send(method, url, options)
+            except InvalidRequest:
+                raise
+            except ClientClosed as error:  # on purpose, which is no failure of the server's
+                self._forget_clients()
+                if error.sent:
+                    raise
+                wait += error.waited
+            except RequestError as error:
+                wait += error.waited
+                retries -= 1
+                if retries < 0 or (error.sent and method not in ("GET", "HEAD")):
+                    seconds = monotonic() - started
+                    return FailedResponse(method, self._full_url(url), error, wait, seconds), wait
+            else:
+                for hop in response._history:
+                    wait += hop.timings.wait
+                return response, wait + response._times[0]
+
+    def _user_ended(self, greenlet: object) -> None:
+        self.close()
+
+    def _adopt_stream(self, response: Response) -> Response:
+        """Return a twin to hand out. The stream closes when that is dropped or the user stops."""
+        twin = copy(response)
+        self._streams.add(response)
+        closer = finalize(twin, post, gevent.get_hub(), gevent.spawn, _end, response, self._streams)
+        closer.atexit = False
+        return twin
+
+
+def _end(stream: Response, streams: set[Response]) -> None:
+    streams.discard(stream)
+    stream.close()
+
+
+def _declared_length(response: Response) -> int:
+    length = response.headers.get("content-length", "")
+    return int(length) if length.isdecimal() else 0

@@ -1,0 +1,90 @@
+"""The ``locust`` command, on the example, against nginx."""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from greenpool.integrations.locust import WAIT_ROW
+from tests.servers import Nginx
+from tests.servers.process import HOST, free_port
+from tests.support import ROOT, eventually
+
+#: Ends the test on a count and not a time, and notes the master's figures. It stops the users
+#: first, since a master that quits gives its workers only half a second to report.
+REFEREE = """
+import json
+from collections import Counter
+from pathlib import Path
+
+import gevent
+from locust import events, runners
+from locust.runners import MasterRunner
+
+runners.WORKER_REPORT_INTERVAL = 0.2
+by_worker = Counter()
+users = {}
+
+@events.worker_report.add_listener
+def count(client_id, data):
+    by_worker[client_id] += data["stats_total"]["num_requests"]
+    users[client_id] = data["user_count"]
+
+@events.init.add_listener
+def watch(environment, **_):
+    def conduct(runner):
+        while by_worker.total() < 400 or sum(users.values()) < 48 or runner.state != "running":
+            gevent.sleep(0.05)
+        runner.start(0, 100)
+        while any(users.values()):
+            gevent.sleep(0.05)
+        runner.quit()
+
+    if isinstance(environment.runner, MasterRunner):
+        gevent.spawn(conduct, environment.runner)
+
+@events.quitting.add_listener
+def report(environment, **_):
+    if isinstance(environment.runner, MasterRunner):
+        stats = environment.stats
+        Path("figures.json").write_text(json.dumps({
+            "total": stats.total.num_requests,
+            "failures": stats.total.num_failures,
+            "workers": list(by_worker.values()),
+            "rows": {row.name: row.num_requests for row in stats.entries.values()},
+        }))
+"""
+
+
+def test_a_master_with_two_workers_counts_what_nginx_logged(certs, tmp_path):
+    (tmp_path / "referee.py").write_text(REFEREE)
+    port = free_port()
+    locust = [sys.executable, "-m", "locust", "-f", f"{ROOT}/examples/locustfile.py,referee.py"]
+    locust += ["--stop-timeout=30"]  # Or a request in flight would be logged, but not counted.
+    master = [*locust, "--master", f"--master-bind-host={HOST}", f"--master-bind-port={port}"]
+    master += ["--headless", "--expect-workers=2", "--users=48", "--spawn-rate=100"]
+    worker = [*locust, "--worker", f"--master-host={HOST}", f"--master-port={port}"]
+    log = tmp_path / "log"
+    with Nginx(certs, access_log=True) as nginx, log.open("wb") as out, ExitStack() as stack:
+        processes = []
+        for command in ([*master, f"--host={nginx.url}"], worker, worker):
+            process = subprocess.Popen(
+                command, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=out, stderr=out
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            processes.append(process)
+        eventually(lambda: all(process.poll() is not None for process in processes), timeout=90)
+        logged = [line.split() for line in nginx.requests()]
+    assert [process.returncode for process in processes] == [0, 0, 0], log.read_text()
+    assert "Traceback" not in log.read_text()
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert figures["failures"] == 0
+    assert [count > 0 for count in figures["workers"]] == [True, True]
+    assert figures["total"] == sum(figures["workers"]) == len(logged)
+    rows = figures["rows"]
+    assert rows["/?page=[n]"] == sum(line[3].startswith("/?page=") for line in logged)
+    assert rows["/"] + rows["call"] == sum(line[3] == "/" for line in logged)
+    assert rows[WAIT_ROW[0]] > 0
+    # A connection for each of 36 visitors, and at most 4 for each worker's services.
+    assert 36 + 2 <= len({line[0] for line in logged}) <= 36 + 8
