@@ -1,0 +1,1 @@
+"""The same faults against greenpool and its peers: ``python -m benchmarks.faults``."""
