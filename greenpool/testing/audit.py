@@ -23,6 +23,8 @@ TICK = 0.05
 _PATIENCE = 20
 #: The pool starts a connection's clock a moment after the audit does.
 _CLOCK_SLACK = 0.1
+#: The share of ``max_lifetime`` that jitter leaves to a connection at least.
+_SHORTEST_LIFE = 0.9
 _COUNTERS = [field.name for field in fields(Stats)][5:]
 
 
@@ -59,7 +61,7 @@ class Audit:
         since = self._waits.pop(getcurrent()).since
         if connection is None:
             return
-        if oldest is not getcurrent():
+        if oldest is not getcurrent() and not self._a_grant_may_be_void(connection):
             # It may have been served already, and be about to wake.
             get_hub().loop.run_callback(self._check_served, oldest, self._waits[oldest])
         # Room on a shared connection may have been granted just before it was retired.
@@ -111,6 +113,15 @@ class Audit:
         if oldest is not None and monotonic() > oldest.since + options.borrow_timeout:
             found.append(("a borrow outlasted its timeout", oldest.since))
         return found
+
+    def _a_grant_may_be_void(self, granted: WatchedConnection) -> bool:
+        """Say whether an older waiter may have been given room that was retired before it woke."""
+        old = monotonic() - self._options.max_lifetime * _SHORTEST_LIFE
+        return any(
+            other.capacity > 1 and (other.retired_at < math.inf or other.made_at < old)
+            for other in self.maker.open
+            if other is not granted
+        )
 
     def _excuse(self) -> None:
         if wait := self._waits.get(getcurrent()):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import gevent
 
 from greenpool.core.errors import PoolError
+from greenpool.core.hubs import for_timer
 from greenpool.core.redact import describe_error
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
@@ -142,7 +143,7 @@ class Borrower:
         if self._stage == self._aim:
             kill = self._random.choice((gevent.GreenletExit, gevent.Timeout))()
             delay = self._random.random() * self._lengths[self._stage]
-            self._timer = gevent.get_hub().loop.timer(delay)
+            self._timer = gevent.get_hub().loop.timer(for_timer(delay))
             self._timer.start(self._kill, gevent.getcurrent(), kill)
 
     def _kill(self, greenlet: Any, kill: BaseException) -> None:
@@ -151,4 +152,5 @@ class Borrower:
         greenlet.throw(kill)
 
     def _sleep(self, seconds: float, jitter: float) -> None:
-        gevent.sleep(seconds + self._random.random() * jitter)
+        delay = seconds + self._random.random() * jitter
+        gevent.sleep(delay and for_timer(delay))

@@ -13,6 +13,8 @@ from gevent.event import Event
 from gevent.pool import Group
 from gevent.queue import Queue
 
+from greenpool.core.hubs import for_timer
+
 _CHUNK_SIZE = 64 * 1024
 _CHUNKS_IN_FLIGHT = 64  # Per direction, so that a slow reader still holds up the sender.
 _LINGER_NOT_AT_ALL = struct.pack("ii", 1, 0)  # Makes close() send RST.
@@ -218,7 +220,7 @@ class _Link:
         while True:
             due, data = in_flight.get()
             while (wait := due - time.monotonic()) > 0:
-                gevent.sleep(wait)
+                gevent.sleep(for_timer(wait))
             if self._silent:
                 return
             if data is None:

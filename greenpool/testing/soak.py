@@ -12,7 +12,7 @@ from typing import Any
 import gevent
 
 from greenpool.core.connection import Connection, ConnectionMaker, check_maker, origin_of
-from greenpool.core.hubs import wait_until
+from greenpool.core.hubs import for_timer, wait_until
 from greenpool.core.options import Options, PoolOptions, check_count, check_seconds
 from greenpool.core.uri_pool import URIPool
 from greenpool.testing.audit import TICK, Audit
@@ -75,7 +75,7 @@ class Soak:
         greenlets = [gevent.spawn(borrower.run) for borrower in crowd]
         try:
             while (seconds := monotonic() - audit.began) < self.duration and not self._stopping:
-                gevent.sleep(min(TICK, self.duration - seconds))
+                gevent.sleep(for_timer(min(TICK, self.duration - seconds)))
                 sample = _inspect(pool, audit, tally)
                 timeline.add(sample)
                 if on_sample is not None:

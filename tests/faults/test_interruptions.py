@@ -46,6 +46,7 @@ def yield_in_hooks(maker):
     return maker
 
 
+@pytest.mark.filterwarnings("ignore:libuv only supports millisecond")
 def test_a_storm_of_timeouts_and_kills_loses_nothing(protocol, server, pool_to):
     baseline = open_descriptors()
     pool = pool_to(server.uri, yield_in_hooks(protocol.maker()), max_size=5)

@@ -39,6 +39,14 @@ def test_a_sound_pool_passes_under_kills_discards_and_expiry(trouble, multiplexe
     assert {connection.closes for connection in maker.connections} == {1}
 
 
+@pytest.mark.parametrize("trouble", [{"discard_rate": 0.1}, {"max_lifetime": 0.02}])
+def test_a_waiter_whose_shared_connection_retires_as_it_wakes_was_not_overtaken(trouble):
+    maker = MockMaker(max_borrowers=4, connect_time=0.001)
+    rush = {"borrowers": 40, "hold": 0, "hold_jitter": 0.001, "pause_jitter": 0}
+    report = soak_until(borrows(1500), maker, **rush, **trouble)
+    assert report.violations == {}
+
+
 def test_late_connections_are_counted():
     times = iter([0.15, 0.15])
     maker = MockMaker(connect_time=lambda: next(times, 0))

@@ -137,6 +137,12 @@ def test_a_broken_promise_is_caught_as_it_happens(kind, monkeypatch):
     assert str(report).endswith("FAILED")
 
 
+def test_overtaking_is_caught_on_shared_connections_too():
+    trial = build(multiplexed=True, **pool_with(borrow=dawdle_once))
+    report = trial.run(lambda sample: sample.violations and trial.stop())
+    assert "a waiter was overtaken" in report.violations
+
+
 @pytest.mark.parametrize("kind", AT_THE_END)
 def test_what_is_left_behind_is_caught_at_the_end(kind):
     trial = build(**AT_THE_END[kind])
