@@ -243,8 +243,8 @@ class Pooled(_Stock):
             data = b"".join(heard or ())
             if reply is None or reply.head.encode("latin-1") not in data:  # it was tidied
                 return self._second_opinion(data, **options)
-        options["version_string"] = "HTTP/1.1"  # urllib3 gives the request's
         response = FastResponse.of(reply, channel.close, channel.sock, **options)
+        response.version_string = "HTTP/1.1"  # urllib3 gives the request's
         self._file = response._original_response
         return response
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import urllib3
+from urllib3.poolmanager import key_fn_by_scheme
 
 from greenpool.core.stats import Stats
 from greenpool.integrations.urllib3.family import DropInOptions, Family
 from greenpool.integrations.urllib3.pools import serve
+
+_STOCK_KEYS = tuple(key_fn_by_scheme.values())
 
 
 def take_options(keywords: dict[str, Any]) -> DropInOptions:
@@ -30,8 +34,31 @@ def _make_pool(kind: type, family: Family, shared_idle: float, /, *args: Any, **
     return serve(kind(*args, **kwargs), family, shared_idle)
 
 
+def remembering_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap ``connection_from_context``, which spends most of its time making the same keys."""
+
+    def connection_from_context(manager: Any, request_context: dict[str, Any]) -> Any:
+        try:
+            make_key = manager.key_fn_by_scheme[request_context["scheme"]]
+            key = make_key in _STOCK_KEYS and _key_for(make_key, *request_context.items())
+        except (KeyError, TypeError):  # a setting that cannot be hashed, or one to complain of
+            key = None
+        if not key:
+            return stock(manager, request_context)
+        return manager.connection_from_pool_key(key, request_context=request_context)
+
+    return connection_from_context
+
+
+@lru_cache(maxsize=256)
+def _key_for(make_key: Callable[[dict[str, Any]], object], *items: tuple[str, Any]) -> object:
+    return make_key(dict(items))
+
+
 class PoolManager(urllib3.PoolManager):
     """``urllib3.PoolManager``. It also takes greenpool's options, by keyword."""
+
+    connection_from_context = remembering_keys(urllib3.PoolManager.connection_from_context)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         #: The pools behind this manager.

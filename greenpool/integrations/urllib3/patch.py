@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import gevent.events
-from urllib3 import HTTPConnectionPool
+from urllib3 import HTTPConnectionPool, PoolManager
 
 from greenpool.core.options import check_seconds
 from greenpool.integrations.urllib3.contexts import mend_early_imports
 from greenpool.integrations.urllib3.family import DropInOptions, Family
+from greenpool.integrations.urllib3.managers import remembering_keys
 from greenpool.integrations.urllib3.pools import Served, serve
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Patch(Family):
         # Every request passes here first, in whatever subclass, and no other tool wraps it. So
         # pools that exist already are caught too, and botocore need not be imported.
         self._replace(HTTPConnectionPool, "_get_timeout", self._adopting)
+        self._replace(PoolManager, "connection_from_context", remembering_keys)
         if self._shared_idle and find_spec("requests"):
             import requests.api
 

@@ -46,7 +46,7 @@ _settings_of = attrgetter(*_MUTABLE)
 _logs_in = re.compile(r"authorization: *(?:b['\"])?(?:ntlm|negotiate|kerberos)\b", re.I).search
 
 #: ``urlopen`` works out a request's timeout just before ``_get_conn``, but does not pass it.
-_timeout: ContextVar[Timeout | None] = ContextVar("timeout", default=None)
+_timeout: ContextVar[Timeout] = ContextVar("timeout")
 
 
 class Served(_Stock):
@@ -63,6 +63,9 @@ class Served(_Stock):
             self._own.close()
 
     def _get_timeout(self, timeout: Any) -> Timeout:
+        last = _timeout.get(None)
+        if last is not None and timeout is last and last._start_connect is None:
+            return last  # a copy already, and not yet used
         resolved = super()._get_timeout(timeout)
         limit = self._family.read_timeout
         if limit < math.inf and resolved.total is None and resolved.read_timeout is None:
@@ -198,7 +201,7 @@ class Served(_Stock):
         if lender.max_size == math.inf:
             request, seconds = None, math.inf
         else:
-            request = _timeout.get()
+            request = _timeout.get(None)
             asked = pool_timeout
             if asked is None and request is not None:
                 asked = Timeout.resolve_default_timeout(request.connect_timeout)

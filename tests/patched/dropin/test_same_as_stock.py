@@ -189,6 +189,24 @@ def test_a_short_body_is_kept_in_its_error_or_allowed_on_request(size):
         assert same(case) == (http.client.IncompleteRead, size, 3, size)
 
 
+@pytest.mark.parametrize("name", ["plain", "empty", "chunked", "gzip"])
+@pytest.mark.parametrize("preload", [False, True])
+def test_a_response_starts_in_the_state_that_urllib3s_constructor_gives(name, preload):
+    def case():
+        response = pool_for(server).urlopen("GET", "/", preload_content=preload)
+        simple = (int, str, bytes, type(None), urllib3.HTTPHeaderDict)
+        objects = {name for name, value in vars(response).items() if not isinstance(value, simple)}
+        assert objects <= {
+            *("_fp", "_original_response", "_pool", "_connection", "_retries"),
+            *("_sock_shutdown", "_decoded_buffer", "_decoder"),
+        }, "a mutable attribute may be shared between responses"
+        names = vars(urllib3.HTTPResponse()).keys()
+        return {name: name in objects or getattr(response, name) for name in names}
+
+    with Recorder(REPLIES[name]) as server:
+        assert same(case)["status"] == 200
+
+
 def test_a_head_request_has_no_body():
     def case():
         pool = pool_for(server)
