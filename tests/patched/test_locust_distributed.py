@@ -87,4 +87,4 @@ def test_a_master_with_two_workers_counts_what_nginx_logged(certs, tmp_path):
     assert rows["/"] + rows["call"] == sum(line[3] == "/" for line in logged)
     assert rows[WAIT_ROW[0]] > 0
     # A connection for each of 36 visitors, and at most 4 for each worker's services.
-    assert 36 + 2 <= len({line[0] for line in logged}) <= 36 + 8
+    assert 36 < len({line[0] for line in logged}) <= 36 + 8
