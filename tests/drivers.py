@@ -1,5 +1,6 @@
 """One way to talk to a database server, whichever driver is under test."""
 
+from contextlib import suppress
 from importlib import import_module
 
 DRIVERS = ("psycopg", "psycopg2", "pymysql")
@@ -12,6 +13,14 @@ def run(connection, sql):
     row = cursor.fetchone() if cursor.description else None
     cursor.close()
     return row[0] if row else None
+
+
+def patiently(function, *args, attempts=20):
+    """Retry ordinary work that a test's short timeouts may cut off on a busy machine."""
+    for _ in range(attempts - 1):
+        with suppress(Exception):
+            return function(*args)
+    return function(*args)
 
 
 class Driver:

@@ -8,7 +8,7 @@ from typing import Any
 from gevent import get_hub
 from gevent.hub import Waiter
 
-from greenpool.core.hubs import FOREVER
+from greenpool.core.hubs import for_timer
 from greenpool.makers.dbapi.connection import ServerConnection
 
 # libpq's transaction states.
@@ -31,7 +31,7 @@ class Line:
         waiter: Waiter[bool] = Waiter(hub)
         watcher = hub.loop.io(descriptor, events)
         # The lower priority lets a reply win when the hub was held up and both are due.
-        timer = hub.loop.timer(min(seconds, FOREVER), priority=-1)
+        timer = hub.loop.timer(for_timer(seconds), priority=-1)
         self.waiting_on = descriptor
         try:
             watcher.start(waiter.switch, True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 from weakref import ref
@@ -23,6 +24,10 @@ from greenpool.makers.dbapi.libpq import ACTIVE, IDLE, QUIET, LibpqConnection, L
 
 # What psycopg expects of a wait whose own ``timeout`` has passed. Older versions set none.
 _WaitTimeout = getattr(errors, "_WaitTimeout", errors.ConnectionTimeout)
+# Behind the properties, which would be four more calls at every restore.
+_read_settings = attrgetter(
+    "_autocommit", "_isolation_level", "_read_only", "_deferrable", "row_factory", "cursor_factory"
+)
 
 
 class _Line(Line):
@@ -83,6 +88,7 @@ class DriverConnection(LibpqConnection):
     def __init__(self, raw: Any, read_timeout: float) -> None:
         self._pgconn = raw.pgconn
         super().__init__(raw, read_timeout, _line_of(raw))
+        self._read_settings = _read_settings
 
     def is_quiet(self) -> bool:
         pgconn = self._pgconn

@@ -6,6 +6,7 @@ PyMySQL does not keep track of whether a transaction is open.
 
 from __future__ import annotations
 
+import io
 import math
 import re
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from gevent.socket import socket
 
 from greenpool.makers.dbapi.connection import ServerConnection
 from greenpool.makers.dbapi.hooks import SocketModule, hook
+from greenpool.makers.dbapi.stream import Stream
 from greenpool.wire import tcp
 
 # Bits of the status that the server sends.
@@ -39,12 +41,10 @@ class _Queries:
     def __init__(self, raw: Any) -> None:
         self.running = 0
         self.isolation_changed = False
-        self.met_silence = False
         self._raw = ref(raw.query.__self__)
         self._query = raw.query.__func__
         raw.query = self.query
         raw.next_result = partial(self._run, raw.next_result.__func__)
-        raw._read_ok_packet = partial(self._run, raw._read_ok_packet.__func__)  # commit and others
 
     def query(self, sql: Any, unbuffered: bool = False) -> int:
         rows = self._run(self._query, sql, unbuffered)
@@ -63,9 +63,7 @@ class _Queries:
         self.running += 1
         try:
             return method(raw, *args, **kwargs)
-        except (pymysql.MySQLError, UnicodeEncodeError) as error:
-            if not raw.open and isinstance(error.__context__, TimeoutError):
-                self.met_silence = True
+        except (pymysql.MySQLError, UnicodeEncodeError):
             raw.server_status |= _IN_TRANSACTION
             raise
         except BaseException:
@@ -80,7 +78,14 @@ class DriverConnection(ServerConnection):
     settings = ("cursorclass", "autocommit_mode")
 
     def __init__(self, raw: Any, read_timeout: float) -> None:
-        self._sock = raw._sock
+        if not isinstance(raw._sock, socket):
+            raise ConnectionError(
+                "connect() returned a connection that is not open, or whose own socket would block"
+                " the event loop: make that with gevent.socket, or call gevent.monkey.patch_all()"
+            )
+        raw._rfile.close()
+        self._sock = raw._sock = Stream(raw._sock)
+        raw._rfile = io.BufferedReader(self._sock)
         self._queries = _Queries(raw)
         super().__init__(raw, raw._read_timeout or read_timeout)
 
@@ -100,14 +105,16 @@ class DriverConnection(ServerConnection):
         result = raw._result
         # After ``ping(reconnect=True)`` it may have another socket, of which nothing is known.
         return raw._sock is self._sock and not (
-            self._queries.running or (result is not None and result.unbuffered_active)
+            self._queries.running
+            or self._sock.reading
+            or (result is not None and result.unbuffered_active)
         )
 
     def is_waiting(self) -> bool:
-        return bool(self._queries.running)
+        return self._sock.reading or bool(self._queries.running)
 
     def met_silence(self) -> bool:
-        return self._queries.met_silence
+        return self._sock.met_silence
 
     def limit_waits(self, seconds: float) -> None:
         self.raw._read_timeout = self.raw._write_timeout = seconds if seconds < math.inf else None

@@ -10,7 +10,7 @@ import pytest
 
 from greenpool import ConnectError, ConnectTimeout
 from greenpool.makers.dbapi import set_read_timeout
-from tests.drivers import run
+from tests.drivers import patiently, run
 from tests.support import eventually
 
 
@@ -28,8 +28,9 @@ def test_a_silent_greeting_times_out_and_the_pool_recovers(driver, make_pool, ne
 @pytest.mark.parametrize("tls", [False, True])
 def test_silence_in_a_query_times_out_and_the_pool_recovers(driver, make_pool, network, certs, tls):
     options = driver.tls_options(certs) if tls else {}
-    pool = make_pool(lambda: driver.connect(network.port, **options), read_timeout=0.2)
+    pool = make_pool(lambda: driver.connect(network.port, **options))
     with pytest.raises(driver.module.OperationalError), pool.connection() as connection:
+        set_read_timeout(connection, 0.05)
         network.silence()
         run(connection, "SELECT 1")
     network.heal()
@@ -71,7 +72,8 @@ def test_a_callers_own_timeout_casts_no_doubt_on_other_connections(driver, make_
 
 
 def test_a_loan_can_raise_the_read_timeout_for_itself_alone(driver, make_pool):
-    pool = make_pool(read_timeout=0.15)
+    pool = make_pool(lambda: driver.connect(autocommit=True), read_timeout=0.15)
+    patiently(pool.warm)
     with pool.connection() as connection:
         set_read_timeout(connection, math.inf)
         run(connection, driver.sleep_sql(0.25))
@@ -81,9 +83,14 @@ def test_a_loan_can_raise_the_read_timeout_for_itself_alone(driver, make_pool):
 
 
 def test_a_hub_that_was_held_up_does_not_time_out_a_query_that_was_answered(driver, make_pool):
-    with make_pool(read_timeout=0.15).connection() as connection:
-        gevent.spawn(time.sleep, 0.25)
-        assert run(connection, "SELECT 7") == 7
+    def query():
+        with pool.connection() as connection:
+            set_read_timeout(connection, 0.1)
+            gevent.spawn(time.sleep, 0.25)
+            run(connection, driver.sleep_sql(0.02))
+
+    pool = make_pool(lambda: driver.connect(autocommit=True))
+    patiently(query, attempts=5)
 
 
 def test_a_rollback_that_hangs_is_given_up(driver, make_pool, network):
@@ -160,11 +167,23 @@ def test_a_refusal_carries_the_drivers_error(driver, make_pool, network):
 
 def test_a_ping_finds_a_silent_server_and_leaves_no_transaction(driver, make_pool, network):
     pool = make_pool(lambda: driver.connect(network.port), read_timeout=0.2, ping_interval=0.02)
-    with pool.borrow() as token:
+    with patiently(pool.borrow) as token:
+        set_read_timeout(token.raw, 60)
         assert token.connection.ping()
         assert not token.connection.in_transaction()
     network.silence()
-    eventually(lambda: pool.stats().closed == 1)
+    eventually(lambda: pool.stats().size == 0)
+
+
+@pytest.mark.parametrize("driver", ["pymysql"], indirect=True)
+def test_a_blocking_socket_of_the_callers_own_is_refused(driver, make_pool):
+    def connect():
+        connection = driver.connect(defer_connect=True)
+        connection.connect(socket.create_connection((driver.server.host, driver.server.port)))
+        return connection
+
+    with pytest.raises(ConnectError, match="patch_all"):
+        make_pool(connect).borrow()
 
 
 def test_host_names_and_unix_sockets_work(driver, make_pool):

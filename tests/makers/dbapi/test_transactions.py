@@ -100,7 +100,7 @@ def test_a_reader_leaves_no_old_snapshot_to_the_next(driver, table, make_pool):
 
 @either_mode
 def test_no_round_trip_is_made_unless_a_transaction_is_open(driver, make_pool, network, autocommit):
-    pool = make_pool(lambda: driver.connect(network.port, autocommit=autocommit), read_timeout=1)
+    pool = make_pool(lambda: driver.connect(network.port, autocommit=autocommit))
     with pool.connection() as connection:
         run(connection, "SELECT 1")
         if not autocommit:
