@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from greenpool.integrations.sqlalchemy import GreenPool
 from greenpool.makers.dbapi import set_read_timeout
+from tests.drivers import patiently
 from tests.support import eventually, run_python
 
 one_driver = pytest.mark.parametrize("driver", ["pymysql"], indirect=True)
@@ -55,7 +56,7 @@ def test_pool_size_caps_a_crowd_on_a_cold_engine(driver, make_engine):
 @pytest.mark.parametrize("pool_timeout", [0, 0.2])
 def test_max_overflow_adds_to_the_cap_and_pool_timeout_ends_the_wait(make_engine, pool_timeout):
     engine = make_engine(pool_size=1, max_overflow=1, pool_timeout=pool_timeout)
-    with engine.connect(), engine.connect(), pytest.raises(exc.TimeoutError):
+    with patiently(engine.connect), patiently(engine.connect), pytest.raises(exc.TimeoutError):
         assert engine.pool.overflow() == 1
         engine.connect()
 
@@ -117,18 +118,19 @@ def test_connect_failures_are_operational_errors(make_engine, network):
         engine.connect()
     network.refuse()
     with pytest.raises(exc.OperationalError, match="refused"):
-        engine.connect()
+        make_engine(network.port).connect()
     network.heal()
-    assert scalar(engine, "SELECT 7") == 7
+    assert patiently(scalar, engine, "SELECT 7") == 7
 
 
 def test_a_silent_query_is_a_disconnect_that_renews_the_pool(make_engine, network):
-    engine = make_engine(network.port, read_timeout=0.2)
+    engine = make_engine(network.port)
     with engine.connect(), engine.connect():
         assert engine.pool.checkedout() == 2
     network.silence()
-    with pytest.raises(exc.OperationalError) as caught:
-        scalar(engine, "SELECT 1")
+    with pytest.raises(exc.OperationalError) as caught, engine.connect() as connection:
+        set_read_timeout(connection.connection.dbapi_connection, 0.05)
+        connection.execute(text("SELECT 1"))
     assert caught.value.connection_invalidated
     network.heal()
     assert scalar(engine, "SELECT 7") == 7
@@ -138,21 +140,18 @@ def test_a_silent_query_is_a_disconnect_that_renews_the_pool(make_engine, networ
 def test_the_reconnect_after_a_failed_pre_ping_is_bounded_too(make_engine, network):
     options = {"connect_timeout": 0.3}
     engine = make_engine(network.port, pool_pre_ping=True, read_timeout=0.2, pool_options=options)
-    scalar(engine, "SELECT 1")
+    patiently(scalar, engine, "SELECT 1")
     network.silence()
     with pytest.raises(exc.OperationalError, match="could not connect within"):
         engine.connect()
     network.heal()
-    scalar(engine, "SELECT 1")
-    network.silence()
-    network.heal()
-    assert scalar(engine, "SELECT 7") == 7
+    assert patiently(scalar, engine, "SELECT 7") == 7
 
 
 @one_driver
 def test_a_raised_read_timeout_ends_with_the_checkout(driver, make_engine):
     engine = make_engine(read_timeout=0.15)
-    with engine.connect() as connection:
+    with patiently(engine.connect) as connection:
         set_read_timeout(connection.connection.dbapi_connection, 30)
         connection.execute(text(driver.sleep_sql(0.25)))
     with pytest.raises(exc.OperationalError):

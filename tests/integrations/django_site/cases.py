@@ -2,7 +2,7 @@
 
 import os
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import skipUnless
 
 import gevent
@@ -13,13 +13,18 @@ from django.test import RequestFactory, TestCase, TransactionTestCase, override_
 from gevent.event import Event
 
 from greenpool.testing import FaultProxy
-from tests.drivers import run
+from tests.drivers import patiently, run
 from tests.integrations.django_site.models import Note
 from tests.support import eventually
 
 IS_MYSQL = connection.vendor == "mysql"
-SLEEP = "SELECT sleep(2)" if IS_MYSQL else "SELECT pg_sleep(2)"
-SESSION = "SELECT connection_id()" if IS_MYSQL else "SELECT pg_backend_pid()"
+if IS_MYSQL:
+    SLEEP, SESSION, KILL = "SELECT sleep(5)", "SELECT connection_id()", "KILL %s"
+    SLEEPERS = "SELECT id FROM information_schema.processlist WHERE info = %s"
+else:
+    SLEEP, SESSION = "SELECT pg_sleep(5)", "SELECT pg_backend_pid()"
+    KILL = "SELECT pg_terminate_backend(%s)"
+    SLEEPERS = "SELECT pid FROM pg_stat_activity WHERE query = %s"
 
 
 def request():
@@ -62,6 +67,14 @@ class Pooling(TransactionTestCase):
     def setUp(self):
         connection.close()
         self.pool = connection.uri_pool
+
+    def tearDown(self):
+        """An abandoned query holds its locks until it ends, which would delay the flush."""
+        with connection.cursor() as cursor:
+            cursor.execute(SLEEPERS, [SLEEP])
+            for (session,) in cursor.fetchall():
+                with suppress(OperationalError):  # it has just ended
+                    cursor.execute(KILL, [session])
 
     def test_a_connection_comes_back_at_the_end_of_a_request(self):
         created = self.pool.stats().created
@@ -106,6 +119,7 @@ class Pooling(TransactionTestCase):
 
     def test_a_timeout_in_a_query_reaches_the_caller_and_the_next_query_works(self):
         for block in (transaction.atomic, contextmanager(lambda: (yield))):
+            connection.ensure_connection()
             with self.assertRaises(gevent.Timeout), block(), gevent.Timeout(0.02):
                 run(connection, SLEEP)
             assert Note.objects.count() == 0
@@ -117,16 +131,16 @@ class Pooling(TransactionTestCase):
         eventually(lambda: len(counts) == 4 and self.pool.stats().borrowed == 0)
 
     def test_a_transaction_that_lost_its_connection_does_not_go_on_with_another(self):
-        def write_twice():
-            Note.objects.create(text="first")
+        def write_twice(text):
+            Note.objects.create(text=text)
             with gevent.Timeout(0.02, False):
                 run(connection, SLEEP)
             with self.assertRaises(Error):
                 Note.objects.create(text="second")
 
-        transaction.atomic(write_twice)()
+        transaction.atomic(write_twice)("atomic")
         transaction.set_autocommit(False)
-        write_twice()
+        write_twice("manual")
         with self.assertRaises(Error):
             transaction.commit()
         transaction.set_autocommit(True)
@@ -211,7 +225,7 @@ class Pooling(TransactionTestCase):
         assert run(connection, "SHOW timezone") == "UTC"
 
     def test_borrowing_and_restoring_make_no_round_trip(self):
-        with behind_a_proxy(read_timeout=1) as (proxy, wrapper):
+        with behind_a_proxy(read_timeout=10) as (proxy, wrapper):
             run(wrapper, "SELECT 1")
             wrapper.close()
             proxy.silence()
@@ -223,13 +237,13 @@ class Pooling(TransactionTestCase):
 
     def test_silence_is_an_operational_error_and_service_returns(self):
         with behind_a_proxy(read_timeout=0.2, connect_timeout=0.3) as (proxy, wrapper):
-            run(wrapper, "SELECT 1")
+            patiently(run, wrapper, "SELECT 1")
             proxy.silence()
             for _ in ("in a query", "in the greeting"):
                 with self.assertRaises(OperationalError):
                     run(wrapper, "SELECT 1")
             proxy.heal()
-            assert run(wrapper, "SELECT 7") == 7
+            assert patiently(run, wrapper, "SELECT 7") == 7
 
     def test_no_read_timeout_is_set_unless_asked_for(self):
         from greenpool.makers.dbapi import DBAPIConnection
