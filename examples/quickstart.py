@@ -3,6 +3,8 @@
 Run it with ``python quickstart.py``. It starts its own server on loopback.
 """
 
+import logging
+import sys
 from dataclasses import asdict
 
 import gevent
@@ -78,6 +80,7 @@ def statistics(pool):
 
 
 def main():
+    logging.basicConfig(stream=sys.stdout, format="   [%(name)s %(levelname)s] %(message)s")
     with ShoutingServer() as server:
         server.start()
         maker = SocketMaker(on_connect=read_line)  # The greeting is part of connecting.
