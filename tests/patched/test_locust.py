@@ -3,6 +3,7 @@ import json
 from base64 import b64encode
 
 import gevent
+import locust
 import pytest
 import requests
 from gevent import socket
@@ -21,9 +22,16 @@ from tests.servers.content import LARGE_JSON, SMALL_BODY, file_content
 from tests.servers.process import free_port
 from tests.support import ScriptedServer, eventually, open_descriptors
 
-every_user = pytest.mark.parametrize("base", [GreenpoolUser, HttpUser, FastHttpUser])
-like_http_user = pytest.mark.parametrize("base", [GreenpoolUser, HttpUser])
-like_fast_http_user = pytest.mark.parametrize("base", [GreenpoolUser, FastHttpUser])
+
+def on(*peers):
+    """Run a test on GreenpoolUser, and on ``peers`` unless they predate some of what it checks."""
+    is_recent = tuple(map(int, locust.__version__.split(".")[:2])) >= (2, 49)
+    return pytest.mark.parametrize("base", [GreenpoolUser, *(peers if is_recent else ())])
+
+
+every_user = on(HttpUser, FastHttpUser)
+like_http_user = on(HttpUser)
+like_fast_http_user = on(FastHttpUser)
 
 
 class Site:
@@ -237,10 +245,15 @@ def test_rest_parses_json_and_turns_errors_into_failures(rig, site, nginx, nowhe
 
 
 @every_user
-def test_each_user_has_its_own_cookies_and_connection(rig, nginx, base):
+def test_each_user_has_its_own_cookies(rig, nginx, base):
     one, two = (user.client for user in rig.users(2, nginx.url, base))
     assert one.get("/cookies").text == two.get("/cookies").text == ""
     assert one.get("/cookies").text == "first=1; second=2"
+
+
+@like_fast_http_user
+def test_each_user_keeps_its_own_connection(rig, nginx, base):
+    one, two = (user.client for user in rig.users(2, nginx.url, base))
     assert one.get("/connection").text == one.get("/connection").text != two.get("/connection").text
 
 

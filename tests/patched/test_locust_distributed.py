@@ -10,8 +10,8 @@ from tests.servers import Nginx
 from tests.servers.process import HOST, free_port
 from tests.support import ROOT, eventually
 
-#: Ends the test on a count and not a time, and notes the master's figures. It stops the users
-#: first, since a master that quits gives its workers only half a second to report.
+#: Gives each of the 48 users 50 tasks, and quits once all are reported. A stop at an arbitrary
+#: moment could catch a request in flight, which nginx would log and Locust would not count.
 REFEREE = """
 import json
 from collections import Counter
@@ -23,23 +23,24 @@ from locust.runners import MasterRunner
 
 runners.WORKER_REPORT_INTERVAL = 0.2
 by_worker = Counter()
-users = {}
 
 @events.worker_report.add_listener
 def count(client_id, data):
     by_worker[client_id] += data["stats_total"]["num_requests"]
-    users[client_id] = data["user_count"]
+
+def ration(user):
+    user.done = getattr(user, "done", 0) + 1
+    return 0.002 if user.done < 50 else 3600
 
 @events.init.add_listener
 def watch(environment, **_):
     def conduct(runner):
-        while by_worker.total() < 400 or sum(users.values()) < 48 or runner.state != "running":
-            gevent.sleep(0.05)
-        runner.start(0, 100)
-        while any(users.values()):
+        while by_worker.total() < 48 * 50:
             gevent.sleep(0.05)
         runner.quit()
 
+    for kind in environment.user_classes:
+        kind.wait_time = ration
     if isinstance(environment.runner, MasterRunner):
         gevent.spawn(conduct, environment.runner)
 
@@ -60,7 +61,6 @@ def test_a_master_with_two_workers_counts_what_nginx_logged(certs, tmp_path):
     (tmp_path / "referee.py").write_text(REFEREE)
     port = free_port()
     locust = [sys.executable, "-m", "locust", "-f", f"{ROOT}/examples/locustfile.py,referee.py"]
-    locust += ["--stop-timeout=30"]  # Or a request in flight would be logged, but not counted.
     master = [*locust, "--master", f"--master-bind-host={HOST}", f"--master-bind-port={port}"]
     master += ["--headless", "--expect-workers=2", "--users=48", "--spawn-rate=100"]
     worker = [*locust, "--worker", f"--master-host={HOST}", f"--master-port={port}"]
@@ -81,7 +81,7 @@ def test_a_master_with_two_workers_counts_what_nginx_logged(certs, tmp_path):
     figures = json.loads((tmp_path / "figures.json").read_text())
     assert figures["failures"] == 0
     assert [count > 0 for count in figures["workers"]] == [True, True]
-    assert figures["total"] == sum(figures["workers"]) == len(logged)
+    assert figures["total"] == sum(figures["workers"]) == len(logged) == 48 * 50
     rows = figures["rows"]
     assert rows["/?page=[n]"] == sum(line[3].startswith("/?page=") for line in logged)
     assert rows["/"] + rows["call"] == sum(line[3] == "/" for line in logged)
