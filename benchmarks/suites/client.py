@@ -1,5 +1,6 @@
 """Client on HTTP/1.1, beside geventhttpclient, urllib3 and requests, against nginx."""
 
+import gc
 import io
 import json
 import random
@@ -8,17 +9,20 @@ import zlib
 from http.cookiejar import CookieJar
 from urllib.parse import urlencode
 
+import psutil
 import requests
 import urllib3
 from geventhttpclient import HTTPClient
 from geventhttpclient.useragent import UserAgent
 
-from benchmarks.harness import compare, concurrently, scaled
+from benchmarks.harness import compare, concurrently, measure, scaled
 from greenpool.http import Client
 from tests.servers import Certificates, Nginx, Tinyproxy
 from tests.servers.content import LARGE_JSON, SMALL_BODY, file_content
+from tests.support import ScriptedServer
 
 GREENLETS = 50
+MIB = 1 << 20
 
 
 def batch(call, expected, total, greenlets=GREENLETS):
@@ -28,7 +32,7 @@ def batch(call, expected, total, greenlets=GREENLETS):
         if call(number) != expected:
             raise AssertionError("a wrong reply")
 
-    return lambda: concurrently(greenlets, max(scaled(total), greenlets), operation)
+    return lambda: concurrently(greenlets, max(scaled(total), min(greenlets, total)), operation)
 
 
 def varied_paths(path):
@@ -103,13 +107,13 @@ def downloads(plain, secure):
         return {"X-Request-Id": str(n), "Accept": "application/json", "X-Tenant": f"t{n % 97}"}
 
     for name, each in (("plain", plain), ("TLS", secure)):
-        yield each.fetch(f"small GET, {name}", "/items", SMALL_BODY, 10_000, 2.5)
-        for size, total, target in (("64k", 4000, 2.5), ("1m", 400, 1), ("10m", 50, 1)):
+        yield each.fetch(f"small GET, {name}", "/items", SMALL_BODY, 5000, 2.5)
+        for size, total, target in (("64k", 2000, 2.5), ("1m", 150, 1), ("10m", 20, 1)):
             fair = target if each is plain else 1
             path, label = f"/files/{size}", {"64k": "64 KiB", "1m": "1 MiB", "10m": "10 MiB"}[size]
             peer = "geventhttpclient" if fair > 1 else None
             yield each.fetch(f"{label} body, {name}", path, file_content(size), total, fair, peer)
-    yield plain.fetch("3 request headers", "/items", SMALL_BODY, 5000, 1, headers=own_headers)
+    yield plain.fetch("3 request headers", "/items", SMALL_BODY, 3000, 1, headers=own_headers)
     yield plain.fetch("chunked reply", "/chunked", LARGE_JSON, 2000, 1)
     yield plain.race(
         "reply with 30 headers, one read",
@@ -121,7 +125,7 @@ def downloads(plain, secure):
             ],
         },
         "value-7",
-        3000,
+        1500,
     )
     gzip = {"Accept-Encoding": "gzip"}
     yield plain.race(
@@ -180,7 +184,7 @@ def uploads(plain):
             ),
         },
         SMALL_BODY,
-        5000,
+        2500,
     )
     yield plain.race(
         "query from params",
@@ -191,11 +195,19 @@ def uploads(plain):
             ).read()
         },
         SMALL_BODY,
-        5000,
+        2500,
     )
     megabyte = file_content("1m")
+    blocks = [megabyte[start : start + 65536] for start in range(0, MIB, 65536)]
     yield plain.submit("1 MiB upload, bytes", lambda: megabyte, len(megabyte), 300)
     yield plain.submit("1 MiB upload, file", lambda: io.BytesIO(megabyte), len(megabyte), 300)
+    yield plain.race(
+        "1 MiB upload, iterator",
+        lambda n: plain.ours.post("/upload", iter(blocks)).content,
+        {"urllib3": lambda n: plain.urllib3.urlopen("POST", "/upload", iter(blocks)).data},
+        str(MIB).encode(),
+        200,
+    )
     for label, size, total in (("10 KiB", 10 << 10, 2000), ("1 MiB", 1 << 20, 200)):
         file = ("data.bin", megabyte[:size])
         yield plain.race(
@@ -230,7 +242,7 @@ def features(nginx, plain, ca):
         }
         for call in calls.values():
             call(0)
-        yield plain.race("cookies both ways", calls.pop("ours"), calls, b"first=1; second=2", 2000)
+        yield plain.race("cookies both ways", calls.pop("ours"), calls, b"first=1; second=2", 1000)
     bare_agent = UserAgent(concurrency=GREENLETS)
     yield plain.race(
         "one redirect",
@@ -240,7 +252,7 @@ def features(nginx, plain, ca):
             "urllib3": lambda n: plain.urllib3.urlopen("GET", f"/redirect?{n}", retries=3).data,
         },
         SMALL_BODY,
-        2000,
+        1000,
     )
     with Tinyproxy() as proxy:
         tunnelled = Contenders(nginx.https_h1_url, ca, 10, proxy.url)
@@ -250,7 +262,15 @@ def features(nginx, plain, ca):
             lambda n: tunnelled.ours.get(f"/items?{n}").content,
             {"urllib3": lambda n: manager.request("GET", f"{tunnelled.url}/items?{n}").data},
             SMALL_BODY,
-            2000,
+            1000,
+        )
+        forwarded = Contenders(nginx.url, ca, 10, proxy.url)
+        yield forwarded.race(
+            "through a forwarding proxy, which closes each time",
+            lambda n: forwarded.ours.get(f"/items?{n}").content,
+            {"urllib3": lambda n: manager.request("GET", f"{nginx.url}/items?{n}").data},
+            SMALL_BODY,
+            300,
         )
     cold = Contenders(nginx.https_h1_url, ca, 5)
     close = {"Connection": "close"}
@@ -259,16 +279,75 @@ def features(nginx, plain, ca):
         lambda n: cold.ours.get("/", headers=close).content,
         {"urllib3": lambda n: cold.urllib3.urlopen("GET", "/", headers=close).data},
         SMALL_BODY,
-        200,
+        100,
     )
+
+
+class Growth:
+    """The most that resident memory was seen to rise, in MiB."""
+
+    def __init__(self):
+        self._process = psutil.Process()
+        gc.collect()
+        self._start = self._process.memory_info().rss
+        self.peak = 0.0
+
+    def sample(self):
+        self.peak = max(self.peak, (self._process.memory_info().rss - self._start) / MIB)
+        return self.peak
+
+
+def memory(nginx):
+    size = scaled(1024) * MIB
+    path = nginx.root / "files" / "huge"
+    with path.open("wb") as sparse:
+        sparse.truncate(size)
+
+    def download():
+        growth, received = Growth(), 0
+        for piece in client.get("/files/huge", stream=True).iter_content():
+            received += len(piece)
+            growth.sample()
+        if received != size:
+            raise AssertionError("a wrong reply")
+        return growth.peak
+
+    def upload():
+        def sink(sock):  # nginx would write it all to disk
+            left = size - len(sock.recv(4096).partition(b"\r\n\r\n")[2])
+            while left and (data := sock.recv(65536)):
+                left -= len(data)
+                growth.sample()
+            sock.sendall(b"HTTP/1.1 204 No Content\r\n\r\n")
+
+        growth = Growth()
+        with ScriptedServer(sink) as server, path.open("rb") as file:
+            client.put(f"http://127.0.0.1:{server.port}", file).raise_for_status()
+        return growth.peak
+
+    def many_requests():
+        def call(n):
+            return client.get(f"/items/{n}").content
+
+        batch(call, SMALL_BODY, 20_000)()
+        growth = Growth()
+        batch(call, SMALL_BODY, 1_000_000)()
+        return growth.sample()
+
+    with Client(nginx.url, trust_env=False) as client:
+        yield measure(f"memory added by a {size // MIB:,} MiB download", download, "MiB", limit=20)
+        yield measure(f"memory added by a {size // MIB:,} MiB upload", upload, "MiB", limit=20)
+        work = f"memory added by {scaled(1_000_000):,} requests"
+        yield measure(work, many_requests, "MiB", limit=1)
 
 
 def run():
     with Certificates() as certs, Nginx(certs) as nginx:
+        yield from memory(nginx)  # first, before other rows leave free memory to hide in
         plain = Contenders(nginx.url, certs.ca)
         yield from downloads(plain, Contenders(nginx.https_h1_url, certs.ca))
         for greenlets in (1, 1000):
             each = Contenders(nginx.url, certs.ca, greenlets)
-            yield each.fetch(f"small GET, {greenlets} at once", "/items", SMALL_BODY, 5000, 1)
+            yield each.fetch(f"small GET, {greenlets} at once", "/items", SMALL_BODY, 3000, 1)
         yield from uploads(plain)
         yield from features(nginx, plain, certs.ca)

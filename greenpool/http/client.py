@@ -337,7 +337,7 @@ def _check_timeout(timeout: Timeout) -> tuple[float, float | None]:
     if isinstance(timeout, (tuple, list)) and len(timeout) == 2:
         connect, rest = (check_seconds("timeout", part) for part in timeout)
         return connect + rest, connect
-    return check_seconds("timeout", timeout), None
+    return float(check_seconds("timeout", timeout)), None
 
 
 def _url_text(url: object) -> str:

@@ -152,7 +152,8 @@ class Channel:
             end = self.deadline
         # The loop's clock lags, so a timer can ring early. Updating it each time would cost more.
         while now < end:
-            timer = hub.loop.timer(end - now if end - now < 1e8 else 1e8)
+            # After a stall of the hub, data that has come meanwhile beats the timer.
+            timer = hub.loop.timer(end - now if end - now < 1e8 else 1e8, 0.0, True, -1)
             try:
                 timer.start(resume, None)
                 event.start(resume, True)

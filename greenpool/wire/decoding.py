@@ -87,7 +87,7 @@ class _Gzip:
     def decompress(self, data: bytes, limit: int) -> bytes:
         data, self._tail = self._tail + data, b""
         if self._obj.eof:
-            self._junk |= bool(data) and not b"\x1f\x8b".startswith(data[:2])
+            self._junk |= bool(data) and data[0] != 0x1F  # a read may end after one byte
             if self._junk or not data:
                 return b""
             self._obj = zlib.decompressobj(16 + zlib.MAX_WBITS)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 import re
 from contextlib import suppress
 from functools import partial
@@ -17,6 +16,7 @@ from greenpool.wire.messages import Reply, body_too_large, head_too_large
 from greenpool.wire.tidy import tidy
 
 _find_blank_line = re.compile(rb"\n\r?\n").search
+_BODILESS = frozenset({101, 204, 304})
 _CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 _UNTIL_CLOSE = -1
 
@@ -62,7 +62,7 @@ class HeadReader:
             data = data[end:]
         self._room = self._limit
         self.started = False
-        reply = Http1Reply(channel, status, head, bool(self._keep_alive) and not self._sloppy)
+        reply = Http1Reply(channel, status, head, self._keep_alive is True and not self._sloppy)
         rest = data[end:]
         if reply.begin(method, rest, self._limit):
             self._parser.feed_data(rest)  # llhttp steps over it, and is ready for the next head
@@ -85,7 +85,7 @@ class HeadReader:
             self._keep_alive = False
         except HttpParserError:
             self._keep_alive = None
-        if self._keep_alive is None or not head.startswith(b"HTTP/1."):
+        if self._keep_alive is None or head[:7] != b"HTTP/1.":
             self._parser = None
             return False
         return True
@@ -135,11 +135,13 @@ class Http1Reply(Reply):
         """Settle the framing and take the first ``data``. True: that was exactly the body."""
         lowered, status = self.lowered, self.status
         start = lowered.find("\ncontent-length:") + 16
-        length = (
-            _length(lowered[start : lowered.index("\r", start)]) if start > 15 else _UNTIL_CLOSE
-        )
-        bodiless = status in (101, 204, 304) or method in ("HEAD", "CONNECT")
-        if bodiless and (method != "CONNECT" or status < 300):
+        try:
+            length = (
+                int(lowered[start : lowered.index("\r", start)]) if start > 15 else _UNTIL_CLOSE
+            )
+        except ValueError:  # thousands of digits
+            raise BadReply("unusable Content-Length") from None
+        if status in _BODILESS or method == "HEAD" or (method == "CONNECT" and status < 300):
             self.pieces = []
             self.complete = True
             if data or status == 101 or method == "CONNECT" or (status == 204 and length > 0):
@@ -197,14 +199,14 @@ class Http1Reply(Reply):
         self._channel.deadline = deadline
         self.feed(self._channel.recv())
 
-    def read_all(self, limit: float = math.inf, deadline: float = math.inf) -> bytes:
-        if self.complete or self._left < 0:
-            return super().read_all(limit, deadline)
+    def _gather(self, limit: float, deadline: float) -> bytes:
+        if self._left < 0:
+            return super()._gather(limit, deadline)
         size = sum(map(len, self.pieces)) + self._left
         if size > limit:
             raise body_too_large(limit)
         if not READ_SIZE < self._left < 1 << 30:  # too little to gain, or too much to trust
-            return super().read_all(limit, deadline)
+            return super()._gather(limit, deadline)
         self._channel.deadline = deadline
         # Only a buffered reader can fill a new ``bytes`` in place, with no copy and no zeroing.
         return io.BufferedReader(_Filler(self), 1).read(size)
@@ -224,13 +226,6 @@ class Http1Reply(Reply):
 
     def _cut_short(self) -> BadReply:
         return BadReply(f"the connection ended with {self._left} bytes of the body to come")
-
-
-def _length(text: str) -> int:
-    try:
-        return int(text)
-    except ValueError:  # thousands of digits
-        raise BadReply("unusable Content-Length") from None
 
 
 class _Filler(io.RawIOBase):

@@ -6,6 +6,7 @@ That is what HTTP/1.1 sends, and it lets a field that nobody asks for cost nothi
 
 from __future__ import annotations
 
+import io
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -142,24 +143,29 @@ class Reply:
     def read_all(self, limit: float = math.inf, deadline: float = math.inf) -> bytes:
         """Return the rest of the body. May yield."""
         if not self.complete:
-            return join_within(iter(partial(self.read, deadline), b""), limit)
+            return self._gather(limit, deadline)
         data = b"".join(self.pieces)
         self.pieces = []
         if len(data) > limit:
             raise body_too_large(limit)
         return data
 
+    def _gather(self, limit: float, deadline: float) -> bytes:
+        return join_within(iter(partial(self.read, deadline), b""), limit)
+
 
 def join_within(pieces: Iterable[bytes], limit: float) -> bytes:
     """Join a body, refusing it as soon as it passes ``limit``."""
-    parts = []
-    size = 0
-    for piece in pieces:
-        size += len(piece)
-        if size > limit:
-            raise body_too_large(limit)
-        parts.append(piece)
-    return b"".join(parts)
+    # A list would hold the body twice over at the end. This grows in place, and copies neither
+    # a lone piece nor its result.
+    rest = iter(pieces)
+    body = io.BytesIO(next(rest, b""))
+    size = body.seek(0, io.SEEK_END)
+    while size <= limit and (piece := next(rest, None)) is not None:
+        size += body.write(piece)
+    if size > limit:
+        raise body_too_large(limit)
+    return body.getvalue()
 
 
 def body_too_large(limit: float) -> TooLarge:

@@ -64,6 +64,14 @@ def test_every_member_is_decoded_and_checked(name, encode):
         decode(name, data[:-1])
 
 
+def test_junk_after_gzip_is_judged_alike_in_any_split():
+    data = gzip.compress(TEXT)
+    assert decode("gzip", data + b"\0\x1f") == decode("gzip", data, b"\0", b"\x1f") == TEXT
+    for pieces in ([data + b"\x1f\0"], [data + b"\x1f", b"\0"]):
+        with pytest.raises(BadReply):
+            decode("gzip", *pieces)
+
+
 def test_a_wrong_checksum_is_an_error():
     data = gzip.compress(TEXT)
     with pytest.raises(BadReply, match="not valid gzip"):
