@@ -90,6 +90,23 @@ class DriverConnection(LibpqConnection):
         super().__init__(raw, read_timeout, _line_of(raw))
         self._read_settings = _read_settings
 
+    # The next two are shortcuts: they answer the usual case with no further Python call.
+
+    def is_open(self) -> bool:
+        return self._pgconn.transaction_status in QUIET and not (
+            self.cohort.in_doubt or self._readable()
+        )
+
+    def reset(self, raw: Any, error: BaseException | None) -> bool:
+        pgconn = self._pgconn
+        return (
+            error is None
+            and pgconn.transaction_status == IDLE
+            and self._line.waiting_on is None
+            and not (pgconn.pipeline_status or raw._tpc or self._timeout_changed)
+            and _read_settings(raw) == self._expected
+        ) or super().reset(raw, error)
+
     def is_quiet(self) -> bool:
         pgconn = self._pgconn
         return (
