@@ -17,7 +17,7 @@ from greenpool.integrations.urllib3 import (
     PoolManager,
     ProxyManager,
 )
-from tests.patched.dropin.servers import OK, Recorder
+from tests.recorder import OK, Recorder
 from tests.support import eventually
 
 

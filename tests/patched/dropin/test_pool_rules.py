@@ -15,7 +15,7 @@ from gevent.event import Event
 from urllib3.exceptions import ConnectTimeoutError, EmptyPoolError, ReadTimeoutError
 
 import greenpool
-from tests.patched.dropin.servers import HANG_UP, OK, Recorder, echo
+from tests.recorder import HANG_UP, OK, Recorder, echo
 from tests.servers.content import file_content
 from tests.servers.process import free_port
 from tests.support import ScriptedServer, eventually, open_descriptors

@@ -17,7 +17,7 @@ from gevent.event import Event
 from urllib3.util import SKIP_HEADER, Retry
 
 import greenpool
-from tests.patched.dropin.servers import HANG_UP, OK, Recorder, echo, reply
+from tests.recorder import HANG_UP, OK, Recorder, echo, reply
 from tests.servers.content import LARGE_JSON, file_content
 from tests.servers.process import free_port
 from tests.support import ScriptedServer
@@ -394,7 +394,10 @@ def test_a_proxy_is_used_the_same(nginx, tinyproxy, certs, target):
         with requests.Session() as session:
             options = {"proxies": {"all": tinyproxy.url}, "verify": certs.ca}
             url = f"{getattr(nginx, target)}/echo-uri/a"
-            texts = [session.get(url, **options).text for _ in range(2)]
+            texts = [session.get(url, **options).text]
+            if target == "url":
+                session.close()  # Tinyproxy hangs up without saying so
+            texts.append(session.get(url, **options).text)
         return texts, tinyproxy.requests()[before:]
 
     result = same(case)

@@ -10,7 +10,7 @@ import urllib3
 from requests import request as imported_earlier
 
 import greenpool
-from tests.patched.dropin.servers import HANG_UP, OK, Recorder, reply
+from tests.recorder import HANG_UP, OK, Recorder, reply
 from tests.support import eventually
 
 

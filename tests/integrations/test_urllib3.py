@@ -1,0 +1,86 @@
+"""The drop-in where the process is not patched, is patched late, or is watched by other tools."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import gevent
+import pytest
+
+from greenpool.integrations.urllib3 import PoolManager
+from tests.recorder import OK, Recorder
+from tests.servers.content import file_content
+from tests.support import eventually, run_python
+
+
+@pytest.mark.parametrize("body", [None, [b"x"]], ids=["direct", "through http.client"])
+def test_slow_tls_calls_overlap_in_a_process_that_is_never_patched(certs, body):
+    def answer(request):
+        eventually(lambda: len(server.requests) == 2)
+        return OK
+
+    with Recorder(answer, certs.server_context()) as server:
+        manager = PoolManager(ca_certs=certs.ca, timeout=20, retries=False)
+        jobs = [gevent.spawn(manager.request, "POST", server.url, body=body) for _ in range(2)]
+        assert [job.get().data for job in jobs] == [b"ok"] * 2
+
+
+@pytest.mark.parametrize("method", ["GET", "TRACE"], ids=["direct", "through http.client"])
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "TLS"])
+def test_a_response_can_be_read_after_its_thread_has_ended(certs, method, secure):
+    def start():
+        return manager.request(method, server.url, preload_content=False)
+
+    begun = []
+    steps = [OK[:-1], lambda: eventually(lambda: begun), OK[-1:]]
+    with Recorder(steps, certs.server_context() if secure else None) as server:
+        manager = PoolManager(ca_certs=certs.ca, timeout=20, maxsize=1, block=True)
+        with ThreadPoolExecutor(1) as thread:
+            future = thread.submit(start)
+            eventually(future.done)
+        begun.append(True)
+        assert future.result().read() == b"ok"
+        assert start().read() == b"ok"
+
+
+def test_native_threads_share_a_manager_under_its_cap(nginx):
+    def fetch(number):
+        assert manager.stats().size <= 2
+        if number % 10:
+            return manager.request("GET", f"{nginx.url}/echo-uri/{number}").data
+        return manager.request("GET", f"{nginx.url}/files/64k").data
+
+    manager = PoolManager(maxsize=2, block=True)
+    with ThreadPoolExecutor(4) as threads:
+        for number, data in enumerate(threads.map(fetch, range(100))):
+            assert data == (b"/echo-uri/%d" % number if number % 10 else file_content("64k"))
+
+
+STEPS = {
+    "gevent": "from gevent import monkey; monkey.patch_all()",
+    "import": "import requests, urllib3; session = requests.Session()",
+    "greenpool": "import greenpool; patch = greenpool.patch_urllib3()",
+}
+
+
+@pytest.mark.parametrize(
+    "order", ["gevent greenpool import", "import greenpool gevent", "import gevent greenpool"]
+)
+def test_the_order_of_patching_and_importing_does_not_matter(order, certs):
+    def answer(request):
+        wave = -(-len(server.requests) // 4) * 4
+        eventually(lambda: len(server.requests) >= wave, 60)
+        return OK
+
+    script = [
+        "import sys",
+        *map(STEPS.get, order.split()),
+        "import gevent",
+        "for _ in range(2):",
+        "    calls = [session.get, requests.get] * 2",
+        "    jobs = [gevent.spawn(get, sys.argv[1], verify=sys.argv[2]) for get in calls]",
+        "    print(*(job.get().text for job in jobs))",
+        "print(patch.stats().borrows)",
+        "gevent.wait()",
+    ]
+    with Recorder(answer, certs.server_context()) as server:
+        output = run_python("\n".join(script), server.url, certs.ca)
+    assert output.split() == ["ok"] * 8 + ["8"]
