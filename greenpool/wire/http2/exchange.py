@@ -7,14 +7,10 @@ import math
 from functools import lru_cache
 from time import monotonic
 
-from greenpool.wire.errors import TooLarge
 from greenpool.wire.http2.fields import Pair, to_pairs
 from greenpool.wire.http2.flow import Flow
 from greenpool.wire.http2.session import Session
-from greenpool.wire.messages import Body, Reply, measured
-
-#: How much a server may answer while it is still being sent the request.
-_EARLY_LIMIT = 256 * 1024 * 1024
+from greenpool.wire.messages import EARLY_LIMIT, Body, Reply, answered_too_much, measured
 
 
 class Http2:
@@ -94,10 +90,8 @@ class Http2:
         while flow.outbox is not None and flow.status < 300:
             # A server that answers as it reads would stop reading once its window was full.
             self._session.acknowledge(flow)
-            if flow.received > _EARLY_LIMIT:
-                raise TooLarge(
-                    f"the server sent over {_EARLY_LIMIT} bytes before reading the request"
-                )
+            if flow.received > EARLY_LIMIT:
+                raise answered_too_much()
             before = flow.outbox
             try:
                 flow.wait(self._timeout, self._deadline)
