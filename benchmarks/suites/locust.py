@@ -14,7 +14,7 @@ from locust.env import Environment
 from benchmarks.harness import Row, compare, measure, scaled, settings, wanted
 from greenpool.integrations.locust import GreenpoolUser
 from tests.servers import Certificates, Nginx
-from tests.servers.content import SMALL_BODY
+from tests.servers.content import SMALL_BODY, file_content
 
 BUSY_USERS = 50
 CROWD = 5000
@@ -24,7 +24,7 @@ PATHS = [f"/items/{number * 7919}?page={number % 97}" for number in range(4999)]
 class Swarm:
     """``users`` users of one class, until they have made ``total`` checked requests."""
 
-    def __init__(self, base, url, context, users, total, pause):
+    def __init__(self, base, url, context, users, total, pause, paths=PATHS, body=SMALL_BODY):
         self.users = users
         self.done = done = Event()
         self.total = total
@@ -39,8 +39,8 @@ class Swarm:
 
             @task
             def fetch(self):
-                response = self.client.get(PATHS[next(numbers) % 4999], name="/items/[id]")
-                if response.content != SMALL_BODY:
+                response = self.client.get(paths[next(numbers) % 4999], name="/items/[id]")
+                if response.content != body:
                     done.set()
                     raise AssertionError(f"a wrong reply: {response.error!r}")
                 if next(answered) == total:
@@ -66,9 +66,9 @@ class Swarm:
         gevent.sleep(0.05)
 
 
-def busy(base, url, context):
+def busy(base, url, context, total=20_000, **work):
     def contender():
-        with Swarm(base, url, context, BUSY_USERS, scaled(20_000), pause=0) as swarm:
+        with Swarm(base, url, context, BUSY_USERS, scaled(total), pause=0, **work) as swarm:
             return swarm.run()
 
     return contender
@@ -130,6 +130,13 @@ def run():
                 target=2.5,
                 rounds=5,
             )
+        large = {"paths": [f"/files/64k?v={n}" for n in range(4999)], "body": file_content("64k")}
+        yield compare(
+            "Locust user, 64 KiB GET",
+            busy(GreenpoolUser, nginx.url, context, 5000, **large),
+            {"FastHttpUser": busy(FastHttpUser, nginx.url, context, 5000, **large)},
+            rounds=5,
+        )
         yield start_up(nginx.url)
         work = f"{CROWD:,} idle Locust users"
         yield measure(f"{work}: CPU", lambda: idle_share(nginx.url), "% of a core", limit=1)
