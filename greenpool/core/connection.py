@@ -57,8 +57,8 @@ class Connection(Generic[RawT]):
 
     def changed(self) -> None:
         """Call this when ``max_borrowers`` has risen or the connection has died. Never yields."""
-        if self._on_change is not None:
-            self._on_change()
+        if (tell := self._on_change) is not None:  # read once: another thread may clear it
+            tell()
 
 
 class ConnectionMaker(Protocol[RawT]):

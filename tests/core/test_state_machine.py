@@ -70,7 +70,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.loop = self.exits.enter_context(simulation())
         self.pool = None
         self.callers = {}
-        self.jobs = []
+        self.jobs, self.refusals = [], []
         self.tokens, self.spent, self.errors = [], [], []
         self.asked = self.served = self.dropped = 0
         self.last_served = -1
@@ -89,7 +89,7 @@ class PoolMachine(RuleBasedStateMachine):
     )
     def open(self, max_borrowers, hasty, **options):
         self.maker = WitnessMaker(self.loop, max_borrowers=max_borrowers)
-        self.maker.before_connect = self.the_cap_holds
+        self.maker.before_connect = self.a_connect_is_allowed
         self.expect = self.maker.expect
         self.options = options
         self.shortest_connect = HASTY if hasty else CONNECT_TIMEOUT
@@ -271,6 +271,7 @@ class PoolMachine(RuleBasedStateMachine):
                 raise KeyError
             except KeyError:
                 self.pool.restore(token)
+            self.expect(token.connection.ban, "reset was not told of the exception")
         elif how == "discard":
             token.connection.ban = "it was discarded"
             self.pool.discard(token)
@@ -310,8 +311,14 @@ class PoolMachine(RuleBasedStateMachine):
             self.loop.time - began < late_after for began in self.maker.running.values()
         )
 
-    def the_cap_holds(self):
+    def a_connect_is_allowed(self):
         self.expect(self.holding_slots(self.shortest_connect - 0.001) < self.cap, "over the cap")
+        if not self.maker.error:
+            self.refusals.clear()
+            return
+        self.refusals.append(self.loop.time)
+        recent = sum(self.loop.time - when < 0.5 for when in self.refusals)
+        self.expect(recent < 20, "a server that refuses was flooded")
 
     def nothing_is_put_off(self):
         now, maker, stats = self.loop.time, self.maker, self.pool.stats()
@@ -388,7 +395,7 @@ def test_no_sequence_of_operations_breaks_a_promise(monkeypatch):
     run_state_machine_as_test(
         PoolMachine,
         settings=settings(
-            max_examples=int(examples or 100),
+            max_examples=int(examples or 300),
             derandomize=not examples,
             stateful_step_count=50,
             suppress_health_check=list(HealthCheck),
