@@ -38,11 +38,13 @@ FAULTS = {
 
 @dataclass
 class Period:
-    """A tenth of the soak: its peaks, and the totals at its end."""
+    """A tenth of the soak: its extremes, and the totals at its end."""
 
     last: Sample
     descriptors: int = 0
     megabytes: float = 0.0
+    #: A leak raises this floor. Resident memory also keeps the mark of every burst.
+    blocks: int = sys.maxsize
 
 
 def resident_megabytes() -> float:
@@ -81,6 +83,7 @@ def run(name: str, duration: float, seed: int, certs: Certificates) -> bool:
         period.last = sample
         period.descriptors = max(period.descriptors, open_descriptors())
         period.megabytes = max(period.megabytes, resident_megabytes())
+        period.blocks = min(period.blocks, sys.getallocatedblocks())
 
     with server:
         before = open_descriptors()
@@ -108,18 +111,19 @@ def run(name: str, duration: float, seed: int, certs: Certificates) -> bool:
         after = open_descriptors()
 
     print(report, "\n\nFaults:", ", ".join(f"{count} {name}" for name, count in injected.items()))
-    print("\n| Until (s) | Borrows | Errors | Violations | Most descriptors | Most memory (MB) |")
-    print("|---|---|---|---|---|---|")
+    print("\n| Until (s) | Borrows | Errors | Violations | Descriptors | MB | Python blocks |")
+    print("|---|---|---|---|---|---|---|")
     for period in periods.values():
         last = period.last
         print(
             f"| {last.time:.0f} | {last.borrows:,} | {last.errors:,} | {last.violations:,}"
-            f" | {period.descriptors} | {period.megabytes:.1f} |"
+            f" | {period.descriptors} | {period.megabytes:.1f} | {period.blocks:,} |"
         )
     _, warm, *_, end = periods.values()
     growth = end.megabytes / warm.megabytes - 1
     print(f"\nDescriptors: {before} before, {after} after. The peaks include the proxy's.")
-    print(f"Memory: {growth:+.1%} from the second tenth to the last.")
+    print(f"Memory: {growth:+.1%} from the second tenth to the last, at its peak.")
+    print(f"Python blocks: {end.blocks / warm.blocks - 1:+.1%}, at their fewest.")
     return report.ok and after <= before and growth <= TOLERANCE
 
 

@@ -61,7 +61,7 @@ class Audit:
         since = self._waits.pop(getcurrent()).since
         if connection is None:
             return
-        if oldest is not getcurrent() and not self._a_grant_may_be_void(connection):
+        if oldest is not getcurrent():
             # It may have been served already, and be about to wake.
             get_hub().loop.run_callback(self._check_served, oldest, self._waits[oldest])
         # Room on a shared connection may have been granted just before it was retired.
@@ -114,13 +114,13 @@ class Audit:
             found.append(("a borrow outlasted its timeout", oldest.since))
         return found
 
-    def _a_grant_may_be_void(self, granted: WatchedConnection) -> bool:
-        """Say whether an older waiter may have been given room that was retired before it woke."""
+    def _grant_may_be_void(self, wait: _Wait) -> bool:
+        """Say whether a shared connection was retired, perhaps with room granted to this waiter."""
         old = monotonic() - self._options.max_lifetime * _SHORTEST_LIFE
-        return any(
-            other.capacity > 1 and (other.retired_at < math.inf or other.made_at < old)
-            for other in self.maker.open
-            if other is not granted
+        return self.maker.shared_closed_at >= wait.since or any(
+            shared.retired_at < math.inf or shared.made_at < old or not shared.max_borrowers
+            for shared in self.maker.open
+            if shared.capacity > 1
         )
 
     def _excuse(self) -> None:
@@ -128,6 +128,8 @@ class Audit:
             wait.unlucky = True
 
     def _check_served(self, greenlet: Any, wait: _Wait) -> None:
-        if self._waits.get(greenlet) is wait and not wait.unlucky:
+        if self._waits.get(greenlet) is wait and not (
+            wait.unlucky or self._grant_may_be_void(wait)
+        ):
             waited = monotonic() - wait.since
             self.violate("a waiter was overtaken", f"it had waited for {waited:.3f} s")

@@ -32,6 +32,8 @@ class WatchedMaker:
         #: The greenlets that are in ``make_connection``, and how many have ever been.
         self.connecting: set[Any] = set()
         self.connects = 0
+        #: When a connection that several could borrow was last closed.
+        self.shared_closed_at = -math.inf
         #: Told of each connection that is found dead, in the greenlet that found it.
         self.on_dead: Callable[[], None] = lambda: None
         self._turn = 0
@@ -150,6 +152,8 @@ class WatchedConnection(Connection[Any]):
             self.inner.close()
         finally:
             self._maker.open.discard(self)
+            if self.capacity > 1:
+                self._maker.shared_closed_at = monotonic()
             vars(self.inner).pop("changed", None)  # the cycle would keep both from being freed
 
     def __str__(self) -> str:

@@ -39,12 +39,14 @@ def test_a_sound_pool_passes_under_kills_discards_and_expiry(trouble, multiplexe
     assert {connection.closes for connection in maker.connections} == {1}
 
 
-@pytest.mark.parametrize("trouble", [{"discard_rate": 0.1}, {"max_lifetime": 0.02}])
-def test_a_waiter_whose_shared_connection_retires_as_it_wakes_was_not_overtaken(trouble):
-    maker = MockMaker(max_borrowers=4, connect_time=0.001)
-    rush = {"borrowers": 40, "hold": 0, "hold_jitter": 0.001, "pause_jitter": 0}
-    report = soak_until(borrows(1500), maker, **rush, **trouble)
-    assert report.violations == {}
+@pytest.mark.parametrize("trouble", [{"discard_rate": 0.05}, {"max_lifetime": 0.02}])
+def test_a_waiter_whose_shared_connection_retires_as_it_wakes_was_not_overtaken(trouble, request):
+    interval = gevent.getswitchinterval()
+    request.addfinalizer(lambda: gevent.setswitchinterval(interval))
+    gevent.setswitchinterval(1e-6)  # so that timers run between a grant and its wake-up
+    maker = MockMaker(max_borrowers=20, connect_time=0.001)
+    rush = {"borrowers": 200, "max_size": 8, "hold": 0, "hold_jitter": 0.002}
+    assert soak_until(borrows(5000), maker, **rush, **trouble).violations == {}
 
 
 def test_late_connections_are_counted():
