@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from http.cookiejar import CookieJar
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict
 
 from greenpool.core.options import PoolOptions, check_count, check_seconds
 from greenpool.core.redact import redact
@@ -37,8 +37,6 @@ _has_scheme = re.compile(r" *[A-Za-z][-+.\w]*://").match
 _READ_TIMEOUT = 60.0
 _METHODS = frozenset({"GET", "HEAD", "OPTIONS", "DELETE", *WITH_BODY})
 _DEFAULT_HEADERS = {"User-Agent": USER_AGENT, "Accept": "*/*", "Accept-Encoding": ACCEPT_ENCODING}
-#: A ``requests.Session`` takes these as attributes. Here, setting one would do nothing.
-_FIXED = frozenset({"verify", "cert", "proxy", "proxies", "trust_env", "max_redirects", "params"})
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -66,8 +64,23 @@ class RequestOptions(_FetchOptions, total=False):
     params: Any
 
 
+def _refused(name: str, advice: str) -> Any:
+    def refuse(*_: object) -> NoReturn:
+        raise AttributeError(f"{name} cannot be set on a client, or read from it: {advice}")
+
+    return property(refuse, refuse)
+
+
 class Client:
     """Makes HTTP calls over a pool. Any number of greenlets and threads can share one."""
+
+    # A ``requests.Session`` takes these as attributes. Here, setting one would do nothing.
+    verify = _refused("verify", "pass it to Client()")
+    cert = _refused("cert", "pass it to Client()")
+    proxies = _refused("proxies", "pass proxy to Client()")
+    trust_env = _refused("trust_env", "pass it to Client()")
+    max_redirects = _refused("max_redirects", "pass it to Client()")
+    params = _refused("params", "pass them with each call")
 
     def __init__(
         self,
@@ -264,12 +277,6 @@ class Client:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in _FIXED and type(self) is Client:
-            advice = "with each call" if name == "params" else "when the client is made"
-            raise AttributeError(f"{name} cannot be set on a client: pass it {advice}")
-        object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return f"<Client {self.base_url or 'for any origin'}{' closed' * self.pool.closed}>"

@@ -23,6 +23,9 @@ from greenpool.wire import tcp
 #: Enough for a 64 KiB body with its head, and small enough for ``malloc`` to serve cheaply.
 READ_SIZE = 96 * 1024
 
+#: libuv has no shorter timer.
+_TICK = 0.001
+
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _TLS_ENDED = (ssl.SSLEOFError, ssl.SSLZeroReturnError)
 
@@ -153,7 +156,8 @@ class Channel:
         # The loop's clock lags, so a timer can ring early. Updating it each time would cost more.
         while now < end:
             # After a stall of the hub, data that has come meanwhile beats the timer.
-            timer = hub.loop.timer(end - now if end - now < 1e8 else 1e8, 0.0, True, -1)
+            left = end - now + _TICK
+            timer = hub.loop.timer(left if left < 1e8 else 1e8, 0.0, True, -1)
             try:
                 timer.start(resume, None)
                 event.start(resume, True)

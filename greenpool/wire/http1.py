@@ -16,6 +16,7 @@ _JOIN_LIMIT = 64 * 1024
 
 _PEER_GONE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _asks_to_close = re.compile(r"^connection:.*\bclose\b", re.IGNORECASE | re.MULTILINE).search
+_promises_to_stay = re.compile(r"\n(?:proxy-)?connection:.*\bkeep-alive\b").search
 
 
 class Http1:
@@ -57,6 +58,10 @@ class Http1:
         if self._method is not None:
             reply = self._reply
             if reply is None or not (self.sent and reply.complete and reply.keep_alive):
+                return False
+            # Some proxies, such as Tinyproxy, close after each reply without saying so. A POST
+            # that raced that close would fail, so a proxy has to promise to stay.
+            if self._prefix and not _promises_to_stay(reply.lowered):
                 return False
             self._method = self._reply = None
             self._early = 0

@@ -52,6 +52,8 @@ def encode_target(target: str) -> str:
     """Return a path and query as they are sent, with no fragment and no dot segments."""
     if _match_encoded(target) and "/." not in target:
         return target
+    if not target:
+        return "/"
     return _parse(f"http://host{target.rstrip(' ')}").request_uri
 
 

@@ -7,6 +7,7 @@ import pytest
 from gevent import socket
 
 from greenpool.http import Client, ConnectFailed
+from tests.http.support import reply
 from tests.servers import Tinyproxy
 from tests.servers.content import SMALL_BODY, file_content
 from tests.support import ScriptedServer
@@ -63,6 +64,19 @@ def test_plain_http_is_forwarded(new_client, nginx, tinyproxy, http2):
     assert f"GET {nginx.url}/echo-uri/%C3%A9?a=1 HTTP/1.1" in tinyproxy.requests()
     assert client.post("/upload", file_content("1m")).json() == 1 << 20
     assert client.get("/redirect").content == SMALL_BODY
+
+
+@pytest.mark.parametrize(
+    ("headers", "connections"),
+    [({}, 2), ({"Connection": "keep-alive"}, 1), ({"Proxy-Connection": "Keep-Alive"}, 1)],
+)
+def test_a_forwarding_proxy_is_reused_only_if_it_promises_to_stay(
+    new_client, server, headers, connections
+):
+    server.answer(reply(headers=headers))
+    client = new_client("http://site.test", proxy=server.url)
+    assert client.get("/").ok and client.post("/").ok
+    assert server.accepted == connections
 
 
 @both_protocols
