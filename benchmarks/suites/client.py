@@ -98,6 +98,7 @@ class Contenders:
             batch(ours, expected, total, self.greenlets),
             {name: batch(call, expected, total, self.greenlets) for name, call in peers.items()},
             target=target,
+            rounds=7 if target > 1 else 3,
             against=against,
         )
 

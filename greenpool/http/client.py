@@ -9,6 +9,8 @@ from http.cookiejar import CookieJar
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict
 
+from urllib3.util.request import ACCEPT_ENCODING
+
 from greenpool.core.options import PoolOptions, check_count, check_seconds
 from greenpool.core.redact import redact
 from greenpool.core.router import ConnectionPool
@@ -22,7 +24,6 @@ from greenpool.http.response import Response
 from greenpool.http.transport import Call, Transport
 from greenpool.makers.http1 import Urllib3Maker
 from greenpool.makers.http_base import USER_AGENT, HTTPLoan, Proxy
-from greenpool.wire.decoding import ACCEPT_ENCODING
 from greenpool.wire.messages import MAX_HEADER_SIZE, token
 from greenpool.wire.origins import Origin, encode_target, split_url
 from greenpool.wire.tls import Cert, Verify

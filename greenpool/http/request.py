@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urljoin
 
+from urllib3.util.request import ACCEPT_ENCODING
+
 from greenpool.http.bodies import Upload, encode_body
 from greenpool.http.errors import TransferError
 from greenpool.http.headers import HeaderValues, Lines, merge
-from greenpool.wire.decoding import ACCEPT_ENCODING
 from greenpool.wire.messages import declared_length, field_line
 from greenpool.wire.origins import Origin, basic_credentials, encode_target, split_url
 

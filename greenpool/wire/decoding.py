@@ -10,11 +10,8 @@ from typing import Any, Protocol
 import gevent
 from urllib3.exceptions import DecodeError
 from urllib3.response import HTTPResponse, _get_decoder
-from urllib3.util.request import ACCEPT_ENCODING
 
 from greenpool.wire.errors import BadReply
-
-__all__ = ["ACCEPT_ENCODING", "decoded"]
 
 #: The most that one step takes in and gives out, whatever the compression ratio.
 _INPUT = 128 * 1024

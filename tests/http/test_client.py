@@ -316,6 +316,10 @@ def test_a_copy_shares_the_pool_and_has_its_own_settings(direct, server):
     assert (twin.timeout, direct.timeout, direct.auth) == (5, 60, None)
 
 
+def test_request_options_lists_the_options_of_a_call():
+    assert http.RequestOptions.__optional_keys__ == set(Client.request.__kwdefaults__)
+
+
 def test_the_pool_holds_a_hundred_unless_told_otherwise(direct, new_client, server):
     assert isinstance(direct.pool, greenpool.ConnectionPool)
     assert direct.pool.pool_for(server.url).max_size == 100

@@ -3,6 +3,7 @@
 import gzip
 import io
 import itertools
+import re
 import struct
 import tracemalloc
 
@@ -194,6 +195,18 @@ def test_a_server_that_echoes_as_it_reads_causes_no_deadlock(raw):
     assert raw(echo).post("/", body).content == body
 
 
+def test_a_server_that_only_talks_during_an_upload_meets_a_limit(raw, monkeypatch):
+    def talk(sock):
+        sock.recv(4096)
+        sock.sendall(OK + b"\r\n")
+        while True:
+            sock.sendall(bytes(1 << 16))
+
+    monkeypatch.setattr("greenpool.wire.http1.EARLY_LIMIT", 1 << 20)
+    with pytest.raises(LimitExceeded, match="before reading the request"):
+        raw(talk).post("/", itertools.repeat(bytes(1 << 16)))
+
+
 SLOPPY = {
     "bare LF": b"HTTP/1.1 200 OK\nX-A: 1\nContent-Length: 5\n\nhello",
     "mixed line ends": OK + b"X-A: 1\nContent-Length: 5\r\n\nhello",
@@ -232,7 +245,9 @@ def test_a_sloppy_reply_reads_as_it_does_in_urllib3(direct, server, name):
     def others(headers):
         """Framing that is repeated or overruled is shown once, as it was understood."""
         framing = ("content-length", "transfer-encoding")
-        return [(key, value) for key, value in headers.items() if key.lower() not in framing]
+        pairs = [(key, value) for key, value in headers.items() if key.lower() not in framing]
+        # Older versions of urllib3 leave a fold in.
+        return [(key, re.sub(r"\r\n\s+", " ", value)) for key, value in pairs]
 
     server.answer(*[[SLOPPY[name], HANG_UP]] * 2)
     with urllib3.PoolManager(retries=False, timeout=30) as manager:
@@ -242,10 +257,10 @@ def test_a_sloppy_reply_reads_as_it_does_in_urllib3(direct, server, name):
     assert others(ours.headers) == others(stock.headers)
 
 
-def test_a_space_before_a_colon_loses_no_header(direct, server):
-    server.answer(OK + b"X-A : 1\r\nno colon\r\n" + HELLO)
+def test_a_fold_or_a_space_before_a_colon_loses_no_header(direct, server):
+    server.answer(OK + b"X-A : 1\r\n 2\r\nno colon\r\n" + HELLO)
     response = direct.get("/")
-    assert (response.headers["x-a"], response.text) == ("1", "hello")
+    assert (response.headers["x-a"], response.text) == ("1 2", "hello")
 
 
 @pytest.mark.parametrize(
