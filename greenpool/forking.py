@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import gevent
+
 T = TypeVar("T")
 
 _hooks: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
@@ -43,6 +45,9 @@ def _in_child() -> None:
         while _to_sever:
             os.dup2(dead.fileno(), _to_sever.pop(), inheritable=False)
         dead.close()
+    if _hooks:
+        # An unpatched fork leaves the child sharing its parent's epoll or kqueue descriptor.
+        gevent.reinit()
 
 
 if hasattr(os, "register_at_fork"):

@@ -33,7 +33,7 @@ BURST = 16
 DEAD_ARRIVALS = 5
 
 
-class _DeadOnArrival(ConnectionError):
+class DeadOnArrival(ConnectionError):
     def __init__(self) -> None:
         super().__init__("the new connection was closed already, or held unread data")
 
@@ -217,7 +217,7 @@ class Connector(Generic[RawT]):
             if not isinstance(capacity, (int, float)):
                 raise TypeError(f"max_borrowers must be a number, not {capacity!r}")
             if not (capacity >= 1 and connection.is_open()):
-                raise _DeadOnArrival
+                raise DeadOnArrival
         except BaseException:
             self._commons.close_connection(connection, "unusable on arrival")
             raise
@@ -272,7 +272,7 @@ class Connector(Generic[RawT]):
             self.failures += 1
             if self.failures == 1:
                 self._back_off(now)
-        hushed = isinstance(error, _DeadOnArrival) and self.failures < DEAD_ARRIVALS
+        hushed = isinstance(error, DeadOnArrival) and self.failures < DEAD_ARRIVALS
         if not (hushed or attempt.wave in self._waves):
             self._report(attempt, error, now)
         self._local.neighbours.announce_free_slot()

@@ -1,10 +1,11 @@
 """Makers and connections that misbehave."""
 
+import gevent
 import pytest
 
 from greenpool import ConnectError, Connection, ConnectionMaker, PoolError
-from greenpool.testing import MockMaker
-from tests.core.support import assert_whole, connection_with, eventually, explode, fill, hang
+from greenpool.testing import MockConnection, MockMaker
+from tests.core.support import assert_whole, connection_with, eventually, explode, fill, hang, spawn
 
 pytestmark = pytest.mark.usefixtures("simulated")
 
@@ -41,6 +42,7 @@ def test_three_members_make_a_connection_and_one_makes_a_maker(new_pool):
         (lambda uri: None, "returned a NoneType, not a greenpool.Connection"),
         (lambda uri: Connection(), r"does not define is_open\(\)"),
         (MockMaker(close_rate=1).make_connection, "closed already"),
+        (lambda uri: MockConnection(max_borrowers=0), "closed already"),
         (lambda uri: Connection, "returned a type"),
         (MockMaker(error=Unprintable).make_connection, "Unprintable"),
     ],
@@ -81,6 +83,28 @@ def test_a_hook_that_raises_or_hangs_costs_one_connection(new_pool, maker, caplo
         (pool.discard if hook == "close" else pool.restore)(pool.borrow())
     eventually(lambda: connection.closed and f"{hook}() failed" in caplog.text)
     assert_whole(pool, maker)
+
+
+def test_a_caller_killed_inside_a_hook_that_should_not_yield_loses_nothing(new_pool, maker):
+    pool = new_pool(max_size=1)
+    [connection] = fill(pool, 1)
+    connection.lend = hang
+    caller = spawn(pool.borrow)
+    caller.kill()
+    assert isinstance(caller.value, gevent.GreenletExit)
+    eventually(lambda: connection.closed)
+    assert_whole(pool, maker)
+
+
+@pytest.mark.parametrize("hook", ["is_open", "fileno"])
+def test_a_hook_that_raises_in_the_background_does_not_stop_the_care(new_pool, hook):
+    pool = new_pool(MockMaker(connection_with(reports_death=False)))
+    [connection] = fill(pool, 1)
+    setattr(connection, hook, explode)
+    gevent.sleep(5)
+    assert connection.closed == (hook == "is_open")
+    connection.alive = False
+    eventually(lambda: connection.closed, timeout=3)
 
 
 def test_a_limit_that_turns_to_rubbish_costs_one_connection(new_pool, maker, caplog):

@@ -43,7 +43,7 @@ SCRIPT = """
     while maker.attempts < 4:
         gevent.sleep(0)
 
-    if not (pid := gevent.fork()):
+    if not (pid := os.fork()):
         try:
             assert router.stats() == Stats()
             before = [(c.pings, c.resets, c.closes) for c in inherited]

@@ -6,7 +6,7 @@ from gevent.threadpool import ThreadPool
 
 from greenpool import BorrowTimeout, PoolFull
 from greenpool.testing import MockConnection, MockMaker
-from tests.core.support import assert_whole, fill
+from tests.core.support import GatedMaker, assert_whole, connection_with, fill, hang
 from tests.support import eventually
 
 
@@ -110,6 +110,28 @@ def test_a_thread_that_ends_in_mid_connect_loses_no_slot(new_pool, maker):
     maker.connect_time = 0
     assert len(fill(pool, 1)) == 1
     assert_whole(pool, maker)
+
+
+def test_a_thread_that_ends_in_mid_ping_loses_no_slot(new_pool):
+    pinging = []
+    maker = MockMaker(connection_with(ping=lambda self: pinging.append(self) or hang()))
+    pool = new_pool(maker, max_size=1, connect_timeout=60, ping_interval=0.01)
+    assert in_threads(1, lambda: fill(pool, 1) and eventually(lambda: pinging)) == [pinging]
+    with pool.connection() as raw:
+        assert maker.open == [raw] != pinging
+
+
+def test_a_hub_that_stops_running_in_mid_connect_loses_its_slot(new_pool):
+    maker = GatedMaker()
+    pool = new_pool(maker, max_size=1)
+    caller = gevent.spawn(pool.borrow, connect_timeout=0.3)
+    eventually(lambda: maker.gates)
+    caller.kill()
+    maker.make_connection = MockMaker().make_connection
+    [[theirs]] = in_threads(1, lambda: fill(pool, 1), block=True)
+    maker.succeed()
+    eventually(lambda: pool.stats().late_closed == 1)
+    assert maker.connections[0].closed and theirs is not maker.connections[0]
 
 
 def test_a_lone_greenlet_that_borrows_twice_times_out(new_pool):
