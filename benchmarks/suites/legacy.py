@@ -95,6 +95,8 @@ def run():
         yield race(
             "urllib3 pool, chunked", pool_calls(url, "/chunked", {}, fetch), LARGE_JSON, 2000
         )
+        closing = pool_calls(url, "/items", {"headers": {"Connection": "close"}}, fetch)
+        yield race("urllib3 pool, no keep-alive", closing, SMALL_BODY, 2000, None)
         yield from uploads(url)
         yield race("PoolManager, small GET", lambda: manager_calls(url), SMALL_BODY, 10_000, 2)
         yield race("Session, small GET", lambda: session_calls(url, ca), SMALL_BODY, 4000, 1.2)
@@ -116,6 +118,12 @@ def bare_calls(url, secure, certs):
     bundle = certs.directory / "bundle.pem"
     with open(requests.certs.where()) as public, open(certs.ca) as own:
         bundle.write_text(f"{public.read()}\n{own.read()}")
+
+    def throwaway(n):
+        with requests.Session() as session:
+            return session.get(f"{url}/items?id={n}").content
+
+    yield race("a new Session for each call", lambda: throwaway, SMALL_BODY, 1000, None, 5)
     yield race("requests.get, plain", calls(url), SMALL_BODY, 1000, greenlets=5)
     yield race("requests.get, TLS", calls(secure, str(bundle)), SMALL_BODY, 100, 10, 5)
     yield race("requests.get, TLS, one authority", calls(secure, certs.ca), SMALL_BODY, 300, 1, 5)

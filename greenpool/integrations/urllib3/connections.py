@@ -6,7 +6,7 @@ import http.client
 import math
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import cache, partial
 from operator import attrgetter, is_
@@ -20,11 +20,13 @@ from urllib3.util import SKIP_HEADER, Timeout
 from urllib3.util.request import body_to_chunks
 
 from greenpool.core.hubs import FOREVER, post
+from greenpool.core.loans import current_error
 from greenpool.core.token import Token
 from greenpool.integrations.urllib3.contexts import standing_in
 from greenpool.integrations.urllib3.family import Berth, Family, Lender
 from greenpool.integrations.urllib3.responses import FastResponse, HTTPResponse, replaying
 from greenpool.integrations.urllib3.sockets import Socket, SocketChannel, SSLSocket, take_over
+from greenpool.makers.http_base import as_bytes
 from greenpool.wire import tcp
 from greenpool.wire.errors import BadReply, NoReply, TooLarge
 from greenpool.wire.http1 import Http1
@@ -66,6 +68,7 @@ class Pooled(_Stock):
     _exchange: Http1 | None = None
     _channel: SocketChannel | None = None
     _host_field = ""
+    _awaiting_head = False
     _handshake: gevent.Timeout | None = None
     #: What the reply to a request that took the short cut will need.
     _asked: dict[str, Any] | None = None
@@ -80,10 +83,12 @@ class Pooled(_Stock):
 
     def give_back(self) -> None:
         """End the loan, if there is one, keeping the connection only if it is clean."""
-        loan, self._loan = self._loan, None
-        if loan is None:
+        if self._loan is None:
             return
-        lender, token = loan
+        if type(current_error()) is GeneratorExit:  # perhaps a dropped stream's finalizer
+            self.give_back_soon()
+            return
+        (lender, token), self._loan = self._loan, None
         try:
             if self._finish():
                 token.raw.occupant = self
@@ -94,7 +99,11 @@ class Pooled(_Stock):
 
     def give_back_soon(self) -> None:
         """Have the hub end the loan. Safe in a finalizer."""
-        post(self._hub, gevent.spawn_raw, self.give_back)
+        post(self._hub, gevent.spawn_raw, self._give_back_late, self._loan)
+
+    def _give_back_late(self, loan: object) -> None:
+        if self._loan is loan:
+            self.give_back()
 
     def hang_up(self) -> None:
         """Close the socket and end the loan. urllib3 still needs what ``close`` would forget."""
@@ -143,8 +152,7 @@ class Pooled(_Stock):
         try:
             with standing_in(self) if hasattr(self, "ssl_context") else nullcontext():
                 super().connect()
-            self.sock.settimeout(timeout)
-            self._open_channel()
+            self._open_channel(timeout)
         except Exception as error:
             if self._loan is not None:
                 self._loan[0].failed_to_connect(error, monotonic() - started)
@@ -164,7 +172,9 @@ class Pooled(_Stock):
             self._handshake.start()
         return sock
 
-    def _open_channel(self) -> None:
+    def _open_channel(self, timeout: float | None) -> None:
+        if self.sock is not None:
+            self.sock.settimeout(timeout)
         outer = getattr(self.sock, "socket", self.sock)
         if not isinstance(outer, (Socket, SSLSocket)):
             return
@@ -177,10 +187,12 @@ class Pooled(_Stock):
         channel, self._channel, self._exchange = self._channel, None, None
         file, self._file, self._asked = self._file, None, None
         self.used = False
-        # http.client closes a connection before it reads a body that ends with the connection.
         if channel is not None and file is not None:
             channel.close()
         super().close()
+        # http.client closes a connection before it reads a body that ends with the connection.
+        if not self._awaiting_head:
+            self.give_back()
 
     # The exchange
 
@@ -213,11 +225,12 @@ class Pooled(_Stock):
             self.sock.settimeout(self.timeout)
         channel.heard = []
         head = exchange.begin(method, url, fields, math.inf)
-        if data is None or len(data) <= _JOIN_LIMIT:
+        if data is None or (type(data) is bytes and len(data) <= _JOIN_LIMIT):
             whole = exchange.write(head + data if data else head)
         else:
-            whole = exchange.write(head) and exchange.write(data)
-        exchange.sent = whole and "\nconnection: close" not in fields.lower()
+            chunks = body_to_chunks(data, method, self.blocksize).chunks or ()
+            whole = _write_all(exchange, head, chunks, fields)
+        exchange.sent = whole and not ("lose" in fields and "\nconnection: close" in fields.lower())
         options["request_method"] = method
         options["request_url"] = url
         self._asked = options
@@ -249,7 +262,11 @@ class Pooled(_Stock):
         return response
 
     def _stock_response(self) -> urllib3.HTTPResponse:
-        response = super().getresponse()
+        self._awaiting_head = True
+        try:
+            response = super().getresponse()
+        finally:
+            self._awaiting_head = False
         self._file = response._original_response
         if type(response) is urllib3.HTTPResponse:
             response.__class__ = HTTPResponse
@@ -276,8 +293,6 @@ class Pooled(_Stock):
         """Return the fields as urllib3 would send them, or ``None`` if it has to decide."""
         if not (method in _PLAIN_METHODS and _is_plain_target(url)):
             return None
-        if body is not None and type(body) is not bytes:
-            return None
         try:
             given = "".join([field_line(name, value) for name, value in headers.items()])
         except (TypeError, ValueError):
@@ -290,7 +305,10 @@ class Pooled(_Stock):
             return None
         if "\naccept-encoding:" not in lowered:
             own += "Accept-Encoding: identity\r\n"
-        if "\ncontent-length:" in lowered:
+        if body is not None and type(body) is not bytes:
+            if "\ncontent-length:" not in lowered:
+                return None
+        elif "\ncontent-length:" in lowered:
             if f"\ncontent-length: {len(body or b'')}\r" not in lowered:
                 return None
         elif body is not None or method != "GET":
@@ -311,6 +329,18 @@ class Pooled(_Stock):
 
 #: In place of the last reply's body, once that is done with.
 _NOTHING = object()
+
+
+def _write_all(exchange: Http1, head: bytes, chunks: Iterable[Any], fields: str) -> bool:
+    """Send a request, and say whether the server got just the body that it was promised."""
+    if not exchange.write(head):
+        return False
+    length = 0
+    for chunk in as_bytes(chunks):
+        length += len(chunk)
+        if not exchange.write(chunk):
+            return False
+    return f"\ncontent-length: {length}\r" in f"\n{fields.lower()}"
 
 
 class _Hooks:
@@ -341,9 +371,9 @@ def _is_original(method: Any) -> bool:
 
 
 @cache
-def pooled_connection_class(stock: type) -> type[Pooled] | None:
+def pooled_connection_class(stock: object) -> type[Pooled] | None:
     """Return the pooled twin of a connection class, or ``None`` if it is not one that we know."""
-    if f"{stock.__module__}.{stock.__qualname__}" not in _KNOWN:
+    if not isinstance(stock, type) or f"{stock.__module__}.{stock.__qualname__}" not in _KNOWN:
         return None
     # The same name, since it shows in urllib3's messages.
     return type(stock.__name__, (Pooled, stock), {"_hooks": _Hooks(stock), "__module__": __name__})

@@ -13,6 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import gevent.ssl
+import urllib3.connection
 from urllib3.exceptions import SSLError
 from urllib3.util import ssl_
 
@@ -20,8 +21,9 @@ from greenpool.integrations.urllib3.sockets import SSLSocket
 from greenpool.wire.dial import CooperativeContext
 from greenpool.wire.tls import ANY_CONTEXT, handshake
 
+#: Programs that want other ciphers replace the context factory in this module.
+_stock: Any = urllib3.connection
 _PLAIN_CONTEXTS = (gevent.ssl.SSLContext, ANY_CONTEXT)
-_ENVIRONMENT = ("SSL_CERT_FILE", "SSL_CERT_DIR", "SSLKEYLOGFILE")
 
 #: For each context, what was last loaded into it.
 _loaded: WeakKeyDictionary[ssl.SSLContext, dict[str, object]] = WeakKeyDictionary()
@@ -128,11 +130,13 @@ def _default(connection: Any, checks: tuple[Any, Any], identity: tuple[Any, ...]
         connection.ssl_minimum_version,
         connection.ssl_maximum_version,
     )
+    system = () if any(paths) or data else ssl.get_default_verify_paths()[:2]
     rest = (
         checks[0] is None and not checks[1],
         tuple(map(_hashable, identity)),
-        versions(*paths, *identity[:2]),
-        tuple(map(os.environ.get, _ENVIRONMENT)),
+        versions(*paths, *system, *identity[:2]),
+        os.environ.get("SSLKEYLOGFILE"),
+        _stock.create_urllib3_context,
     )
     return _build(settings, (*paths, _hashable(data)), rest)
 
@@ -145,8 +149,8 @@ def _hashable(value: Any) -> Any:
 def _build(settings: tuple[Any, ...], authorities: tuple[Any, ...], rest: object) -> ssl.SSLContext:
     mend_early_imports()
     version, mode, lowest, highest = settings
-    context = ssl_.create_urllib3_context(
-        version, mode, ssl_minimum_version=lowest, ssl_maximum_version=highest
+    context: ssl.SSLContext = _stock.create_urllib3_context(
+        ssl_version=version, cert_reqs=mode, ssl_minimum_version=lowest, ssl_maximum_version=highest
     )
     if not any(authorities):
         context.load_default_certs()

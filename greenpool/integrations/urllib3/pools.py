@@ -8,12 +8,13 @@ import re
 import socket
 import ssl
 from contextvars import ContextVar
+from copy import copy
 from functools import cache
 from operator import attrgetter
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from urllib3 import HTTPConnectionPool, HTTPSConnectionPool, Timeout
+from urllib3 import HTTPConnectionPool, HTTPSConnectionPool, Timeout, connectionpool
 from urllib3.exceptions import (
     ClosedPoolError,
     ConnectTimeoutError,
@@ -22,7 +23,6 @@ from urllib3.exceptions import (
 )
 
 from greenpool.core.errors import BorrowTimeout, PoolClosed, PoolFull
-from greenpool.core.loans import current_error
 from greenpool.core.token import Token
 from greenpool.integrations.urllib3.connections import Pooled, pooled_connection_class
 from greenpool.integrations.urllib3.contexts import is_plain, versions
@@ -41,6 +41,8 @@ _SEAMS = frozenset({"_get_conn", "_put_conn", "_new_conn", "_make_request", "Que
 #: What requests and botocore change on a pool before each request. The files come first.
 _MUTABLE = ("ca_certs", "ca_cert_dir", "cert_file", "key_file", "cert_reqs")
 _STALE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+
+_STOCK_MODULE = vars(connectionpool)
 
 _settings_of = attrgetter(*_MUTABLE)
 _logs_in = re.compile(r"authorization: *(?:b['\"])?(?:ntlm|negotiate|kerberos)\b", re.I).search
@@ -98,14 +100,11 @@ class Served(_Stock):
         return connection
 
     def _put_conn(self, conn: Any) -> None:
-        if not isinstance(conn, Pooled):
-            # After a failure, ``None`` comes back for our connections too, and for none at all.
-            if conn is not None or self.pool is None or not self.pool.full():
-                super()._put_conn(conn)
-        elif isinstance(current_error(), GeneratorExit):  # a dropped stream's finalizer
-            conn.give_back_soon()
-        else:
+        if isinstance(conn, Pooled):
             conn.give_back()
+        # After a failure, ``None`` comes back for our connections too, and for none at all.
+        elif conn is not None or self.pool is None or not self.pool.full():
+            super()._put_conn(conn)
 
     def _prepare_proxy(self, conn: Any) -> None:
         try:
@@ -170,6 +169,8 @@ class Served(_Stock):
             self._family, self._own, self._shared_idle = Family.everyones, None, 0.0
         if self.pool is None or socket.socket not in REAL_SOCKETS:
             return None
+        if getattr(self._new_conn, "__globals__", None) is not _STOCK_MODULE:
+            return None
         if self.scheme == "https":
             outer = self.proxy_config and self.proxy_config.ssl_context
             if not (is_plain(self.conn_kw.get("ssl_context")) and (not outer or is_plain(outer))):
@@ -197,18 +198,11 @@ class Served(_Stock):
         self, lender: Lender, pool_timeout: float | None, fresh: bool = False
     ) -> Token[Berth]:
         """Borrow, and fail with the error that urllib3's callers are ready for. May yield."""
-        family = self._family
-        if lender.max_size == math.inf:
-            request, seconds = None, math.inf
-        else:
-            request = _timeout.get(None)
-            asked = pool_timeout
-            if asked is None and request is not None:
-                asked = Timeout.resolve_default_timeout(request.connect_timeout)
-            seconds = min(math.inf if asked is None else asked, family.options.borrow_timeout)
-        started = monotonic()
         try:
-            token = _borrow_if_not_full(lender, float(seconds), fresh)
+            if lender.max_size == math.inf:
+                token = lender.borrow(timeout=math.inf, fresh=fresh)
+            else:
+                token = _queue_for(lender, pool_timeout, self._family.options.borrow_timeout, fresh)
         except PoolClosed:
             raise ClosedPoolError(self, "Pool is closed.") from None
         except PoolFull as error:
@@ -218,35 +212,39 @@ class Served(_Stock):
                 raise ConnectTimeoutError(self, str(error)) from error
             text = "Pool is empty and a new connection can't be opened due to blocking mode."
             raise EmptyPoolError(self, text) from error
-        family.borrows += 1
-        if request is not None and isinstance(request.total, (int, float)):
-            request.total = max(request.total - (monotonic() - started), 0.001)
+        self._family.borrows += 1
         return token
 
     def _new_pooled(self, kind: type[Pooled], settings: tuple[Any, ...]) -> Pooled:
-        names = _MUTABLE[: len(settings)]
-        latest = {name: getattr(self, name) for name in names}
-        vars(self).update(zip(names, settings, strict=True))
-        try:
-            connection: Any = self._new_conn()
-        finally:
-            vars(self).update(latest)
+        twin = copy(self)  # whose settings no other request can change
+        vars(twin).update(zip(_MUTABLE, settings, strict=False))
+        self.num_connections += 1
+        connection: Any = twin._new_conn()
         connection.__class__ = kind
         connection.family = self._family
         connection.settings = settings
         return connection  # type: ignore[no-any-return]
 
 
-def _borrow_if_not_full(lender: Lender, seconds: float, fresh: bool) -> Token[Berth]:
-    """Time out only on a full pool. Making a berth takes a turn of the loop, which is no wait."""
+def _queue_for(lender: Lender, asked: float | None, limit: float, fresh: bool) -> Token[Berth]:
+    """Borrow within ``asked`` seconds, or else the request's connect timeout. May yield."""
+    request = _timeout.get(None)
+    if asked is None and request is not None:
+        asked = Timeout.resolve_default_timeout(request.connect_timeout)
+    seconds = limit if asked is None else min(float(asked), limit)
+    started = monotonic()
     while True:
         try:
-            return lender.borrow(timeout=seconds, fresh=fresh)
+            token = lender.borrow(timeout=seconds, fresh=fresh)
+            break
         except BorrowTimeout:
             stats = lender.stats()
             if stats.size - stats.idle + stats.waiting >= lender.max_size:
                 raise
-            seconds = 0.001
+            seconds = 0.001  # there is room: making a berth just takes a turn of the loop
+    if request is not None and isinstance(request.total, (int, float)):
+        request.total = max(request.total - (monotonic() - started), 0.001)
+    return token
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Responses that give their connections back, even when they are closed early or dropped."""
+"""Responses that give their connections back, even when they are dropped."""
 
 from __future__ import annotations
 
@@ -13,10 +13,6 @@ from greenpool.wire.urllib3_reply import Urllib3Response
 
 class HTTPResponse(urllib3.HTTPResponse):
     """A response that ``http.client`` is reading."""
-
-    def close(self) -> None:
-        super().close()
-        self.release_conn()
 
     def __del__(self) -> None:
         connection: Any = getattr(self, "_connection", None)

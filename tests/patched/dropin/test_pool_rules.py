@@ -251,6 +251,13 @@ def test_dead_and_old_connections_are_replaced(body):
             eventually(lambda: not server.open)
 
 
+def test_a_body_that_belies_its_length_retires_the_connection(patch, nginx):
+    pool = capped(nginx.url)
+    assert pool.urlopen("POST", "/", io.BytesIO(b"ab"), {"Content-Length": "9"}).status == 200
+    assert pool.urlopen("GET", "/echo-uri/next").data == b"/echo-uri/next"
+    assert patch.stats().created == 2
+
+
 def test_a_closed_or_dropped_session_closes_its_connections(patch):
     with Recorder() as server:
         closed, dropped = requests.Session(), requests.Session()

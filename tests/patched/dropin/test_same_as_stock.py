@@ -68,6 +68,16 @@ REQUESTS = {
     "text": lambda: {"method": "POST", "body": "é"},
     "bytearray": lambda: {"method": "POST", "body": bytearray(b"abc")},
     "file": lambda: {"method": "POST", "body": io.BytesIO(b"x" * 40_000)},
+    "file of known length": lambda: {
+        "method": "POST",
+        "body": io.BytesIO(b"x" * 40_000),
+        "headers": {"Content-Length": "40000"},
+    },
+    "pieces of known length": lambda: {
+        "method": "POST",
+        "body": ["é", b"", bytearray(b"a")],
+        "headers": {"Content-Length": "3"},
+    },
     "generator": lambda: {"method": "POST", "body": iter([b"a", b"", "b"])},
     "chunked bytes": lambda: {"method": "POST", "body": b"abc", "chunked": True},
     "own length": lambda: {"method": "POST", "body": b"abc", "headers": {"content-length": "3"}},
@@ -504,6 +514,21 @@ def test_a_custom_connection_class_stays_on_stock_code(kind):
 
     with Recorder(lambda _: [HANG_UP] if len(server.requests) % 2 else OK) as server:
         assert same(case, served=False) == (OwnConnection, b"ok", 1)
+
+
+def test_a_replaced_context_factory_is_obeyed(nginx, certs, monkeypatch):
+    def old_fashioned(**settings):
+        return real(**{**settings, "ssl_maximum_version": ssl.TLSVersion.TLSv1_2})
+
+    def version():
+        manager = urllib3.PoolManager(ca_certs=certs.ca)
+        with manager.request("GET", nginx.https_h1_url, preload_content=False) as response:
+            return response.connection.sock.version()
+
+    assert same(version) == "TLSv1.3"
+    real = urllib3.connection.create_urllib3_context
+    monkeypatch.setattr(urllib3.connection, "create_urllib3_context", old_fashioned)
+    assert same(version) == "TLSv1.2"
 
 
 def test_a_context_that_makes_its_own_sockets_stays_on_stock_code(nginx, certs):
