@@ -44,6 +44,11 @@ def result(greenlet):
     return greenlet.get(timeout=10)
 
 
+def name_of(error):
+    """A test's id. A repr may hold an address, which differs between parallel workers."""
+    return type(error).__name__
+
+
 def hang(*args):
     gevent.sleep(3600)
 

@@ -5,7 +5,7 @@ import pytest
 
 from greenpool import InvalidToken
 from greenpool.testing import MockMaker
-from tests.core.support import assert_whole, connection_with, fill, result, settle, spawn
+from tests.core.support import assert_whole, connection_with, fill, name_of, result, settle, spawn
 from tests.support import eventually
 
 
@@ -32,7 +32,9 @@ every_style = pytest.mark.parametrize("use", [by_finally, by_connection, by_toke
 
 
 @every_style
-@pytest.mark.parametrize("error", [KeyError(), gevent.Timeout(), gevent.GreenletExit()], ids=repr)
+@pytest.mark.parametrize(
+    "error", [KeyError(), gevent.Timeout(), gevent.GreenletExit()], ids=name_of
+)
 def test_an_interrupted_connection_is_never_lent_again(new_pool, use, error):
     seen = []
 

@@ -2,7 +2,7 @@ import gevent
 import pytest
 
 from greenpool import BorrowTimeout, ConnectError, PoolFull
-from tests.core.support import GatedMaker, assert_whole, fill, result, settle, spawn
+from tests.core.support import GatedMaker, assert_whole, fill, name_of, result, settle, spawn
 
 
 def test_callers_who_never_pause_are_served_in_turn(new_pool):
@@ -31,7 +31,7 @@ def test_whoever_restores_cannot_barge_back_in(new_pool):
     pool.restore(result(waiter))
 
 
-@pytest.mark.parametrize("error", [gevent.GreenletExit(), gevent.Timeout()], ids=repr)
+@pytest.mark.parametrize("error", [gevent.GreenletExit(), gevent.Timeout()], ids=name_of)
 @pytest.mark.parametrize("restore_first", [True, False])
 def test_a_waiter_interrupted_as_it_is_served_passes_it_on(new_pool, maker, error, restore_first):
     pool = new_pool(max_size=1)
