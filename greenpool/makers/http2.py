@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket
+from contextlib import suppress
 from typing import Any
 
 from gevent import get_hub
@@ -21,7 +22,10 @@ from greenpool.wire.origins import Origin, origin_of
 class Http2Stream(HTTPLoan):
     """One loan: ``request()`` and ``getresponse()`` on a stream of its own."""
 
-    def __init__(self, exchange: Http2, origin: Origin, timeout: float) -> None:
+    def __init__(
+        self, connection: Http2Connection, exchange: Http2, origin: Origin, timeout: float
+    ) -> None:
+        self._connection = connection  # if the pool abandons it, it lasts as long as its loans
         self.exchange = exchange
         self.timeout = timeout
         self._host_field = origin.host_field
@@ -49,7 +53,7 @@ class Http2Connection(Connection[HTTPLoan]):
 
     def lend(self) -> HTTPLoan:
         exchange = Http2(self._session, self._requests, self._read_timeout)
-        return Http2Stream(exchange, self._origin, self._read_timeout)
+        return Http2Stream(self, exchange, self._origin, self._read_timeout)
 
     def reset(self, raw: HTTPLoan, error: BaseException | None) -> bool:
         """Whatever went wrong went wrong on one stream."""
@@ -61,13 +65,25 @@ class Http2Connection(Connection[HTTPLoan]):
 
     def close(self) -> None:
         session = self._session
-        if session.hub is get_hub() or has_ended(session.hub):
+        if session.hub is get_hub():
             session.close()
             return
         # Its watchers belong to another thread's loop, but the server must see the end now.
-        if not session.ended:
+        with suppress(OSError):
             session.channel.sock.shutdown(_socket.SHUT_RDWR)
-        post(session.hub, session.close)
+        self._close_from_anywhere()
+
+    def __del__(self) -> None:
+        # The loop holds the session, so the collector alone would never close its socket.
+        if not self._session.ended:
+            self._close_from_anywhere()
+
+    def _close_from_anywhere(self) -> None:
+        session = self._session
+        if has_ended(session.hub):
+            session.bury()
+        else:
+            post(session.hub, session.close)
 
     def _follow_session(self) -> None:
         self.max_borrowers = self._session.capacity

@@ -94,8 +94,8 @@ class Peer:
         """Return once the client has taken in all that was sent."""
         self.change({})
 
-    def go_away(self, last_stream_id):
-        self.send(frames.GoAwayFrame(0, last_stream_id))
+    def go_away(self, last_stream_id, code=NO_ERROR):
+        self.send(frames.GoAwayFrame(0, last_stream_id, code))
 
     def hang_up(self):
         self.sock.shutdown(2)

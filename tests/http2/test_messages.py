@@ -15,7 +15,7 @@ from greenpool.makers import Http2Maker
 from greenpool.wire.http2.machine import Machine
 from tests.support import eventually
 
-ENABLE_PUSH = 2
+HEADER_TABLE_SIZE, ENABLE_PUSH = 1, 2
 
 
 def test_a_request_is_put_in_http2s_form(client, server, start):
@@ -44,6 +44,18 @@ def test_interim_replies_are_skipped_and_trailers_kept_apart(client, server, sta
     response = job.get()
     assert (response.status_code, response.text) == (201, "body")
     assert dict(response.headers) == {"vary": "a, b"}
+
+
+def test_a_server_may_fill_the_compression_table_that_it_is_offered(client, server, start):
+    client.pool.pool_for(server.url).warm()
+    peer = server.peers[0]
+    peer.sync()
+    peer.encoder.header_table_size = size = peer.client_settings.get(HEADER_TABLE_SIZE, 4096)
+    fields = {f"x-{number:04}": f"{number:090}" for number in range(size // 128 - 1)}
+    for _ in range(2):
+        job = start(client.get, "/")
+        server.take().head(*fields.items(), end=True)
+        assert dict(job.get().headers) == fields
 
 
 @pytest.mark.parametrize(("method", "status"), [("HEAD", 200), ("GET", 304)])

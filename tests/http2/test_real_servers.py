@@ -148,7 +148,8 @@ def test_a_forked_child_takes_none_of_the_parents_bytes(nginx, certs, patch):
 
         def check(who):
             for number in range(50):
-                assert client.get(f"/echo-uri/{{who}}{{number}}").text.endswith(f"/{{who}}{{number}}")
+                path = f"/echo-uri/{{who}}{{number}}"
+                assert client.get(path).text == path
 
         client = Client({nginx.https_url!r}, http2=True, verify={certs.ca!r})
         serial = client.get("/connection").text
@@ -188,3 +189,37 @@ def test_native_threads_share_a_client(client_to, nginx):
 
     assert all(gevent.get_hub().threadpool.map(calls, range(4)))
     assert calls("main")
+
+
+@pytest.mark.parametrize("loop", ["libev-cext", "libuv"])
+@pytest.mark.parametrize("ending", ["pass", "gevent.get_hub().destroy(destroy_loop=True)"])
+def test_the_connections_of_a_thread_that_ended_can_be_closed(nginx, loop, ending):
+    script = f"""
+        import gc, threading, gevent
+        gevent.config.loop = {loop!r}
+        from greenpool.core.hubs import has_ended
+        from greenpool.makers import Http2Maker
+        from tests.support import eventually
+
+        def work():
+            connections.extend(Http2Maker().make_connection({nginx.h2c_url!r}) for _ in range(3))
+            loans.append(connections[0].lend())
+            loans[0].request("GET", "/files/10m", preload_content=False)
+            loans[0].getresponse()
+            {ending}
+
+        gevent.get_hub()
+        connections, loans = [], []
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+        eventually(lambda: has_ended(connections[0]._session.hub))
+        sockets = [connection._session.channel.sock for connection in connections]
+        connections[0].close()
+        loans[0].close()
+        connections[1].close()
+        del connections[2]
+        gc.collect()
+        print([sock.fileno() for sock in sockets])
+    """
+    assert run_python(script) == "[-1, -1, -1]\n"

@@ -1,10 +1,13 @@
 """Stream limits, cancellation and the ends of connections, against a scripted server."""
 
 import gc
+import socket
+import time
 from contextlib import suppress
 
 import gevent
 import pytest
+from jh2.hyperframe.frame import GoAwayFrame
 
 from greenpool import ConnectTimeout, URIPool
 from greenpool.http import RequestTimeout, TransferError
@@ -51,6 +54,72 @@ def test_a_server_that_refuses_everything_is_given_up_on(client, server, start):
     start(lambda: [stream.reset(REFUSED_STREAM) for stream in server.requests])
     with pytest.raises(TransferError, match="REFUSED_STREAM"):
         client.get("/")
+
+
+def test_a_server_that_shuts_every_connection_down_is_given_up_on(client, server, start):
+    notice, last_word = GoAwayFrame(0, 2**31 - 1), GoAwayFrame(0, 0)
+    start(lambda: [stream.peer.send(notice, last_word) for stream in server.requests])
+    with pytest.raises(TransferError, match="closing"):
+        client.get("/", timeout=10)
+    assert server.accepted < 30
+
+
+@pytest.mark.parametrize(("last_stream_id", "body"), [(1, None), (0, iter([b"once"]))])
+def test_the_servers_reason_for_going_away_is_given(client, server, start, last_stream_id, body):
+    job = start(client.post, "/", data=body)
+    stream = server.take()
+    eventually(lambda: stream.ended)
+    stream.peer.go_away(last_stream_id, INTERNAL_ERROR)
+    stream.peer.hang_up()
+    assert "INTERNAL_ERROR" in str(job.get())
+
+
+def test_a_server_that_allows_no_streams_at_first_is_waited_for(client_to, server, start):
+    server.settings = {MAX_CONCURRENT_STREAMS: 0}
+    job = start(client_to(server.url, max_size=1).get, "/at-last")
+    peer = eventually(lambda: server.peers)[0]
+    peer.sync()
+    peer.change({MAX_CONCURRENT_STREAMS: 1})
+    server.take().answer()
+    assert (job.get().text, server.accepted) == ("/at-last", 1)
+
+
+def test_a_limit_of_no_streams_sends_new_ones_elsewhere(client, server, start):
+    jobs = [start(client.get, "/before")]
+    first = server.take()
+    first.peer.change({MAX_CONCURRENT_STREAMS: 0})
+    jobs.append(start(client.get, "/after"))
+    second = server.take()
+    assert second.peer is not first.peer
+    first.answer()
+    second.answer()
+    assert texts(jobs) == ["/before", "/after"]
+
+
+def test_a_reply_that_came_while_the_hub_was_held_up_beats_the_timeout(server, start):
+    with URIPool(server.url, Http2Maker()) as pool, pool.connection() as loan:
+        loan.request("GET", "/")
+        stream = server.take()
+        loan.timeout = 0.05
+        job = start(loan.getresponse)
+        start(lambda: (stream.head(status=204, end=True), time.sleep(0.1)))
+        assert job.get().status == 204
+
+
+def test_the_kernel_is_as_patient_as_the_most_patient_stream(server):
+    pool = URIPool(server.url, Http2Maker(read_timeout=20))
+    with pool, pool.borrow() as token, pool.connection() as hasty:
+        token.raw.timeout, hasty.timeout = 300, 5
+        token.raw.request("GET", "/")
+        hasty.request("GET", "/")
+        sock = token.connection._session.channel.sock
+        assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 300_000
+
+
+def test_a_connection_that_is_dropped_unclosed_says_goodbye(server):
+    Http2Maker().make_connection(server.url)
+    gc.collect()
+    eventually(lambda: server.peers[0].said_goodbye)
 
 
 def test_a_reset_fails_one_stream_and_is_not_resent(client, server, start):
@@ -212,6 +281,26 @@ def test_a_silent_connection_is_left_for_a_new_one(client_to, nginx, monkeypatch
         assert eventually(answered) != first
         stuck.kill()
         eventually(lambda: client.pool.stats().closed >= 1)
+
+
+def test_a_slow_connection_keeps_its_streams_and_is_used_again(client, server, monkeypatch, start):
+    monkeypatch.setattr("greenpool.wire.http2.probe.SILENCE", 0.01)
+    job = start(client.get, "/slow")
+    slow = server.take()
+    with client.pool.borrow(server.url) as token:
+        connection = token.connection
+    slow.peer.sync()
+    slow.peer.reading.clear()
+    gevent.sleep(0.02)
+    start(client.get, "/next")
+    eventually(lambda: connection.max_borrowers == 0)
+    slow.peer.reading.set()
+    eventually(lambda: connection.max_borrowers == 100)
+    server.take()
+    start(client.get, "/later")
+    assert server.take().peer is slow.peer
+    slow.answer()
+    assert job.get().text == "/slow"
 
 
 def test_a_server_that_sends_no_settings_times_the_connect_out():

@@ -27,6 +27,9 @@ class Http2:
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout = seconds
+        channel = self._session.channel
+        if seconds > channel.timeout:  # or the kernel would give up on the connection sooner
+            channel.set_timeout(seconds)
 
     def send(
         self, method: str, target: str, fields: str, body: Body, length: int | None, deadline: float

@@ -114,7 +114,8 @@ class Flow:
             raise TimeoutError("timed out")
         waiter: Any = Waiter(self._hub)
         self._waiter = waiter
-        timer = self._hub.loop.timer(max(seconds, 0.001))  # libuv has no finer timers
+        # libuv has no finer timers. After a stall of the hub, what came meanwhile is read first.
+        timer = self._hub.loop.timer(max(seconds, 0.001), priority=-1)
         try:
             timer.start(waiter.switch, False, update=True)
             if not waiter.get() and self._waiter is not None:

@@ -98,12 +98,16 @@ class Pump:
 
     def stop(self) -> None:
         """Stop, and close the socket."""
-        if not self._stopped:
-            self._stopped = True
+        if self._stopped:
+            return
+        self._stopped = True
+        self._unsent.clear()
+        if self._loop.ptr:
             self._reader.close()
             self._writer.close()
-            self._unsent.clear()
             self._channel.close()
+        else:  # the loop was destroyed, and touching any of its watchers can abort the process
+            self._channel.sock._sock.close()
 
     def _drain(self) -> bool:
         unsent = self._unsent

@@ -44,6 +44,8 @@ class Session:
         self._queued: dict[Flow, None] = {}
         self._limit: int | None = None
         self._draining = self._closing = self._has_served = False
+        #: The server's reason for going away, unless that was routine.
+        self._complaint = ""
         self._answer = Event()
         self._pump = Pump(channel, self._consume, self._produce, self._fail)
         self._probe = Probe(self.hub.loop, self._send_ping, self._pump.read, self._follow_probe)
@@ -57,7 +59,7 @@ class Session:
         """Send a request's headers. False: there is no room, and the flow will be woken."""
         if self._draining or not self._limit:
             self._queued.pop(flow, None)
-            raise self._unprocessed("the connection is closing")
+            raise self._unprocessed("the connection takes no more streams")
         if len(self._flows) >= self._limit:
             self._queued[flow] = None
             return False
@@ -117,15 +119,22 @@ class Session:
             self._pump.send()
             self._fail(ConnectionError("the connection was closed"))
 
+    def bury(self) -> None:
+        """Close it without its hub, which will never run again. Safe from any thread."""
+        self.ended = self._draining = True
+        self._pump.stop()
+        while self._flows:
+            self._flows.popitem()[1].error = BadReply("the connection's thread has ended")
+
     # Receiving.
 
     def _await_settings(self) -> None:
-        """Until the server's first frame, its stream limit is unknown."""
+        """Wait until the server allows a stream. One that is short of room may begin with none."""
         keep_running = self.hub.loop.timer(1e8)
         try:
             keep_running.start(self._answer.set)
             self._pump.send()
-            while self._limit is None and not self.ended:
+            while not (self._limit or self._draining):
                 self._answer.clear()
                 self._answer.wait()
             if self._limit is None:
@@ -160,7 +169,11 @@ class Session:
             self._answer.set()
             self._review_capacity()
         elif kind is events.ConnectionTerminated:
-            self._has_served |= event.last_stream_id > 0
+            # A first GOAWAY may accept every possible stream, and a second then none.
+            opened = self._machine.highest_outbound_stream_id
+            self._has_served = opened > 0 and event.last_stream_id > 0
+            if event.error_code:
+                self._complaint = f" (GOAWAY with {_name_of(event.error_code)})"
             self._drain()
             for stream in [f for f in self._flows.values() if f.id > event.last_stream_id]:
                 self._finish(stream, self._unprocessed("the server is closing the connection"))
@@ -182,8 +195,7 @@ class Session:
         elif kind is events.TrailersReceived:
             flow.take_trailers(event.headers)
         elif kind is events.StreamReset:
-            code = getattr(event.error_code, "name", event.error_code)
-            reason = f"the server reset the stream ({code})"
+            reason = f"the server reset the stream ({_name_of(event.error_code)})"
             refused = event.error_code == ErrorCodes.REFUSED_STREAM and not flow.status
             self._finish(flow, Unprocessed(reason) if refused else BadReply(reason))
         else:
@@ -229,18 +241,19 @@ class Session:
         self._pump.stop()
         self._drain()
         self._probe.hear()
-        self._answer.set()
+        reason = f"the connection ended before the reply did: {cause}{self._complaint}"
         for flow in list(self._flows.values()):
             kind = BadReply if flow.status or isinstance(cause, BadReply) else NoReply
-            self._finish(flow, kind(f"the connection ended before the reply did: {cause}"))
+            self._finish(flow, kind(reason))
         self.on_change()
 
     def _drain(self) -> None:
         self._draining = True
+        self._answer.set()
         self._review_capacity()
 
     def _unprocessed(self, reason: str) -> Unprocessed:
-        error = Unprocessed(reason)
+        error = Unprocessed(reason + self._complaint)
         error.routine = self._has_served
         return error
 
@@ -259,3 +272,7 @@ class Session:
         if not self._probe.silent:
             self._answer.set()
         self._review_capacity()
+
+
+def _name_of(code: int) -> str:
+    return next((known.name for known in ErrorCodes if known == code), f"error {code}")
