@@ -23,7 +23,7 @@ from tests.support import open_descriptors
 CONNECT_TIMEOUT = 1.0
 READ_TIMEOUT = 2.0
 PERIODS = 10
-#: Memory is flat if the last period's peak is within this share of the second's.
+#: The most that resident memory may grow over the second half, and Python's blocks once warm.
 TOLERANCE = 0.05
 
 FAULTS = {
@@ -119,12 +119,13 @@ def run(name: str, duration: float, seed: int, certs: Certificates) -> bool:
             f"| {last.time:.0f} | {last.borrows:,} | {last.errors:,} | {last.violations:,}"
             f" | {period.descriptors} | {period.megabytes:.1f} | {period.blocks:,} |"
         )
-    _, warm, *_, end = periods.values()
-    growth = end.megabytes / warm.megabytes - 1
+    tenths = list(periods.values())
+    warm, middle, end = tenths[1], tenths[len(tenths) // 2 - 1], tenths[-1]
+    resident, blocks = end.megabytes / middle.megabytes - 1, end.blocks / warm.blocks - 1
     print(f"\nDescriptors: {before} before, {after} after. The peaks include the proxy's.")
-    print(f"Memory: {growth:+.1%} from the second tenth to the last, at its peak.")
-    print(f"Python blocks: {end.blocks / warm.blocks - 1:+.1%}, at their fewest.")
-    return report.ok and after <= before and growth <= TOLERANCE
+    print(f"Peak memory: {resident:+.1%} over the second half.")
+    print(f"Fewest Python blocks: {blocks:+.1%} from the second tenth to the last.")
+    return report.ok and after <= before and max(resident, blocks) <= TOLERANCE
 
 
 def main() -> None:
