@@ -68,7 +68,11 @@ def test_with_block_the_cap_is_exact_and_callers_take_turns(patch):
     turns = []
     with Recorder(echo) as server:
         pool = capped(server.url)
-        run_all([gevent.spawn(work, number) for number in range(20)])
+        held = pool.request("GET", "/", preload_content=False)
+        jobs = [gevent.spawn(work, number) for number in range(20)]
+        eventually(lambda: patch.stats().waiting == 20)
+        held.read()
+        run_all(jobs)
         assert server.accepted == 1
     assert turns == list(range(20)) * 10
 
