@@ -145,8 +145,9 @@ def test_overtaking_is_caught_on_shared_connections_too():
 
 @pytest.mark.parametrize("kind", AT_THE_END)
 def test_what_is_left_behind_is_caught_at_the_end(kind):
-    trial = build(**AT_THE_END[kind])
-    assert kind in trial.run(lambda sample: sample.borrows > 2 and trial.stop()).violations
+    trial = build(pause=60, **AT_THE_END[kind])  # one loan each, so that none is cut short
+    report = trial.run(lambda sample: (sample.borrows, sample.borrowed) == (6, 0) and trial.stop())
+    assert kind in report.violations
 
 
 def test_a_borrower_that_will_not_die_is_reported_and_not_waited_for():
