@@ -44,6 +44,7 @@ def test_interim_replies_are_skipped_and_trailers_kept_apart(client, server, sta
     response = job.get()
     assert (response.status_code, response.text) == (201, "body")
     assert dict(response.headers) == {"vary": "a, b"}
+    assert dict(response.trailers) == {"checksum": "7"}
 
 
 def test_a_server_may_fill_the_compression_table_that_it_is_offered(client, server, start):

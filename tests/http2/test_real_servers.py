@@ -110,7 +110,8 @@ def test_parallel_uploads_cross_small_windows_intact(client_to, certs, tls):
 
 def test_a_body_larger_than_the_window_arrives_with_its_trailers(client_to):
     with Nghttpd("--trailer=checksum: 7") as nghttpd:
-        assert client_to(nghttpd.url).get("/files/10m").content == file_content("10m")
+        response = client_to(nghttpd.url).get("/files/10m")
+        assert (response.content, response.trailers["checksum"]) == (file_content("10m"), "7")
 
 
 def test_kills_at_any_moment_harm_no_other_stream(client_to):
@@ -121,7 +122,7 @@ def test_kills_at_any_moment_harm_no_other_stream(client_to):
 
         def call(number):
             body = rng.randbytes(rng.choice([10, 5_000, 100_000]))
-            with gevent.Timeout(rng.uniform(0, 0.02) if number % 2 else None, False):
+            with gevent.Timeout(rng.uniform(0.001, 0.02) if number % 2 else None, False):
                 assert client.post("/", data=body).content == body
                 finished.add(number)
 

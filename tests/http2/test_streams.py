@@ -284,13 +284,13 @@ def test_a_silent_connection_is_left_for_a_new_one(client_to, nginx, monkeypatch
 
 
 def test_a_slow_connection_keeps_its_streams_and_is_used_again(client, server, monkeypatch, start):
-    monkeypatch.setattr("greenpool.wire.http2.probe.SILENCE", 0.01)
     job = start(client.get, "/slow")
     slow = server.take()
     with client.pool.borrow(server.url) as token:
         connection = token.connection
     slow.peer.sync()
     slow.peer.reading.clear()
+    monkeypatch.setattr("greenpool.wire.http2.probe.SILENCE", 0.01)
     gevent.sleep(0.02)
     start(client.get, "/next")
     eventually(lambda: connection.max_borrowers == 0)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from greenpool.wire.http2.flow import Flow
 from greenpool.wire.http2.machine import Machine
 
-#: The most that one body sends before the next has its turn.
-_TURN = 128 * 1024
+#: The most that one body sends before the next has its turn. With its frames' heads it fits
+#: in eight TLS records: a few bytes more would cost a ninth, and a system call.
+_TURN = 8 * (16 * 1024 - 9)
 
 
 class Uploads:
