@@ -7,11 +7,14 @@ Ours is set when a pool first connects through psycopg2.
 from __future__ import annotations
 
 import math
+import select
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import psycopg2  # type: ignore[import-untyped]
+from gevent.monkey import get_original
 from psycopg2 import errors, extensions
 
 from greenpool.forking import on_fork, sever
@@ -20,6 +23,20 @@ from greenpool.makers.dbapi.libpq import IDLE, QUIET, LibpqConnection, Line, ope
 
 _EVENTS = {extensions.POLL_READ: 1, extensions.POLL_WRITE: 2}
 _CONNECTED = {extensions.STATUS_READY, extensions.STATUS_BEGIN, extensions.STATUS_PREPARED}
+_TIMED_OUT = "connection timeout expired"
+
+
+class _BlockingLine(Line):
+    """Waits as libpq would. Code that is no pool's may count on a query never yielding."""
+
+    def wait_for(self, descriptor: int, events: int, seconds: float) -> bool:
+        limit = seconds if seconds < math.inf else None
+        if not hasattr(select, "poll"):  # Windows
+            sets = [[descriptor] if events & bit else [] for bit in (1, 2, 3)]
+            return any(get_original("select", "select")(*sets, limit))
+        poller = get_original("select", "poll")()
+        poller.register(descriptor, select.POLLIN if events == 1 else select.POLLOUT)
+        return bool(poller.poll(limit and limit * 1000))
 
 
 class _Callback:
@@ -49,13 +66,13 @@ class _Callback:
             elif self._previous is not None:
                 return self._previous(raw)
             else:
-                line = Line()
+                line = _BlockingLine()
         while (state := raw.poll()) != extensions.POLL_OK:
             if raw.status in _CONNECTED:
                 if not line.wait_for(raw.fileno(), _EVENTS[state], line.timeout):
                     raise psycopg2.OperationalError(line.give_up())
             elif not line.wait_for(raw.fileno(), _EVENTS[state], _connect_timeout(raw)):
-                raise psycopg2.OperationalError("connection timeout expired")
+                raise psycopg2.OperationalError(_TIMED_OUT)
 
 
 _callback = _Callback()
@@ -100,18 +117,54 @@ def _connect_timeout(raw: Any) -> float:
     return seconds if seconds > 0 else math.inf
 
 
+def _places(dsn: str) -> dict[str, list[str]]:
+    """Return the lists that say where to connect. A lone port serves every host."""
+    given = extensions.parse_dsn(dsn)
+    return {name: given[name].split(",") for name in ("host", "hostaddr", "port") if name in given}
+
+
+def _with_places(dsn: str, places: dict[str, list[str]]) -> str:
+    return str(extensions.make_dsn(dsn, **{name: ",".join(v) for name, v in places.items()}))
+
+
+def _fail_over(original: Callable[..., Any], dsn: str, *args: Any, **options: Any) -> Any:
+    """Go on to the next host after a timeout, which libpq does only when it does the waiting."""
+    places = _places(dsn)
+    for _ in range(max(map(len, places.values()), default=1) - 1):
+        try:
+            return original(dsn, *args, **options)
+        except psycopg2.OperationalError as error:
+            if error.args != (_TIMED_OUT,):
+                raise
+        places = {name: values[1:] + values[:1] for name, values in places.items()}
+        dsn = _with_places(dsn, places)
+    return original(dsn, *args, **options)
+
+
+def _look_up(dsn: str) -> str:
+    """Add the address of each host, since libpq's own lookup would block the hub. May yield."""
+    given = _places(dsn)
+    hosts, ports = given.get("host", []), given.get("port", [""])
+    if not hosts or "hostaddr" in given or len(ports) not in (1, len(hosts)):
+        return dsn
+    found = []
+    for host, port in zip(hosts, ports * len(hosts), strict=False):
+        try:
+            addresses = addresses_of(host) if host and host[0] not in "/@" else [""]
+        except OSError as error:
+            failure = f"could not look up {host!r}: {error}"
+        else:
+            found += [(host, address, port) for address in addresses]
+    if not found:
+        raise psycopg2.OperationalError(failure)
+    names = ("host", "hostaddr", "port") if "port" in given else ("host", "hostaddr")
+    return _with_places(dsn, {name: [row[n] for row in found] for n, name in enumerate(names)})
+
+
 def _connect(original: Callable[..., Any], dsn: str, **options: Any) -> Any:
     _callback.install()
-    given = extensions.parse_dsn(dsn)
-    host = given.get("host", "")
-    # libpq's own lookup would block the hub.
-    if host and host[0] not in "/@" and "," not in host and "hostaddr" not in given:
-        try:
-            found = addresses_of(host)
-        except OSError as error:
-            raise psycopg2.OperationalError(f"could not look up {host!r}: {error}") from error
-        dsn = extensions.make_dsn(dsn, host=",".join([host] * len(found)), hostaddr=",".join(found))
-    return original(dsn, **options)
+    return original(_look_up(dsn), **options)
 
 
+psycopg2._connect = partial(_fail_over, psycopg2._connect)
 hook(psycopg2, "_connect", _connect)

@@ -186,6 +186,15 @@ def test_a_blocking_socket_of_the_callers_own_is_refused(driver, make_pool):
         make_pool(connect).borrow()
 
 
+@pytest.mark.parametrize("driver", ["psycopg2"], indirect=True)
+def test_psycopg2_goes_past_a_silent_host(driver, make_pool, network):
+    network.silence()
+    ports = f"{network.port},{driver.server.port}"
+    pool = make_pool(lambda: driver.connect(ports, host="127.0.0.1,localhost", connect_timeout=1))
+    with patiently(pool.borrow, attempts=3) as token:
+        assert (token.raw.info.host, network.accepted > 0) == ("localhost", True)
+
+
 def test_host_names_and_unix_sockets_work(driver, make_pool):
     server = driver.server
     unix = {"unix_socket": server.unix_path} if driver.is_mysql else {"host": str(server.directory)}

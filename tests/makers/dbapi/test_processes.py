@@ -1,6 +1,6 @@
 """Patch order and forking, each in an interpreter of its own."""
 
-import pytest
+import gevent
 
 from tests.support import run_python
 
@@ -100,10 +100,14 @@ print(pool.stats().created, pool.stats().closed)
 """
 
 
-@pytest.mark.parametrize("patch", ["first", "late", "never"])
-def test_drivers_cooperate_whenever_gevent_patches(driver, certs, patch):
-    arguments = (driver.name, driver.server.port, patch, certs.ca)
-    assert run_python(PRELUDE + COOPERATES, *arguments, timeout=30) == "5000000\n"
+def test_drivers_cooperate_whenever_gevent_patches(driver, certs):
+    script = (PRELUDE + COOPERATES, driver.name, driver.server.port)
+    runs = {
+        patch: gevent.spawn(run_python, *script, patch, certs.ca)
+        for patch in ("first", "late", "never")
+    }
+    gevent.joinall(list(runs.values()))
+    assert {patch: run.get() for patch, run in runs.items()} == dict.fromkeys(runs, "5000000\n")
 
 
 def test_a_child_is_cut_off_from_idle_borrowed_busy_and_connecting_connections(driver, certs):
@@ -132,7 +136,7 @@ def test_a_driver_that_connect_itself_imports_cooperates_too(mariadb):
 def test_psycopg2_is_left_alone_until_a_pool_uses_it_and_other_callbacks_go_on(postgres):
     source = """
         import sqlite3, sys
-        import psycopg2, psycopg2.extras
+        import gevent, io, psycopg2, psycopg2.extras
         from psycopg2.extensions import get_wait_callback, set_wait_callback
         from greenpool import URIPool
         from greenpool.makers import DBAPIMaker
@@ -142,6 +146,13 @@ def test_psycopg2_is_left_alone_until_a_pool_uses_it_and_other_callbacks_go_on(p
 
         pool = URIPool("app", DBAPIMaker(lambda: psycopg2.connect(sys.argv[1])))
         pool.warm()
+        shared = psycopg2.connect(sys.argv[1])
+        queries = [gevent.spawn(shared.cursor().execute, "SELECT pg_sleep(0.01)") for _ in "ab"]
+        gevent.joinall(queries, raise_error=True)
+
+        set_wait_callback(None)
+        shared.cursor().copy_expert("COPY (SELECT 1) TO STDOUT", io.StringIO())
+
         served = set()
         set_wait_callback(lambda raw: served.add(raw) or psycopg2.extras.wait_select(raw))
         with pool.connection() as pooled:
