@@ -1,22 +1,29 @@
 """The Django backends. Django's settings are global, so each test has its own interpreter."""
 
+import gevent
 import pytest
 
+from tests.drivers import DRIVERS
 from tests.support import run_python
 
 
-def test_the_site_passes_its_own_tests_under_djangos_runner(driver):
+def test_the_site_passes_its_own_tests_under_djangos_runner(postgres, mariadb):
     source = """
         from gevent import monkey; monkey.patch_all()
         import sys
         from tests.integrations.django_site import set_up
-        set_up(*sys.argv[1:])
+        set_up(*sys.argv[1:], TEST={"NAME": f"test_{sys.argv[1]}"})
         from django.core.management import call_command
         sys.stderr = sys.stdout
         call_command("test", "tests.integrations.django_site.cases", interactive=False)
     """
-    output = run_python(source, driver.name, driver.server.port)
-    assert "\nOK" in output and "Ran 0" not in output and "Traceback" not in output, output
+    runs = [
+        gevent.spawn(run_python, source, name, (mariadb if name == "pymysql" else postgres).port)
+        for name in DRIVERS
+    ]
+    for run in gevent.joinall(runs):
+        output = run.get()
+        assert "\nOK" in output and "Ran 0" not in output and "Traceback" not in output, output
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "pymysql"], indirect=True)

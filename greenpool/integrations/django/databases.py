@@ -37,7 +37,9 @@ class Database:
         settings = self.settings
         options = {"name": self.alias, **(settings.get("POOL") or {})}
         if (seconds := float(settings["OPTIONS"].get("connect_timeout") or 0)) > 0:
-            options.setdefault("connect_timeout", seconds)
+            # The driver allows that long for each host, and must get as far as the last.
+            hosts = str(settings["HOST"] or settings["OPTIONS"].get("host", "")).split(",")
+            options.setdefault("connect_timeout", seconds * len(hosts))
         read_timeout = options.pop("read_timeout", None)
         maker = DBAPIMaker(connect, read_timeout=math.inf if read_timeout is None else read_timeout)
         address = ":".join(str(settings[part]) for part in ("HOST", "PORT") if settings[part])

@@ -24,7 +24,7 @@ if IS_MYSQL:
 else:
     SLEEP, SESSION = "SELECT pg_sleep(5)", "SELECT pg_backend_pid()"
     KILL = "SELECT pg_terminate_backend(%s)"
-    SLEEPERS = "SELECT pid FROM pg_stat_activity WHERE query = %s"
+    SLEEPERS = "SELECT pid FROM pg_stat_activity WHERE query = %s AND datname = current_database()"
 
 
 def request():
@@ -244,6 +244,14 @@ class Pooling(TransactionTestCase):
                     run(wrapper, "SELECT 1")
             proxy.heal()
             assert patiently(run, wrapper, "SELECT 7") == 7
+
+    @skipUnless(not IS_MYSQL, "PostgreSQL only")
+    def test_the_pool_waits_for_the_driver_to_try_every_host(self):
+        options = {**connection.settings_dict["OPTIONS"], "connect_timeout": 3}
+        with wrapper_with(HOST="127.0.0.1,localhost", OPTIONS=options) as wrapper:
+            assert wrapper.uri_pool._commons.options.connect_timeout == 6
+            assert run(wrapper, "SELECT 7") == 7
+            wrapper.close_pool()
 
     def test_no_read_timeout_is_set_unless_asked_for(self):
         from greenpool.makers.dbapi import DBAPIConnection
