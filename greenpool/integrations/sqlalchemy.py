@@ -24,6 +24,7 @@ from greenpool.core.uri_pool import URIPool
 from greenpool.forking import on_fork
 from greenpool.integrations import needs
 from greenpool.integrations._databases import driver_error
+from greenpool.makers.dbapi.connection import Cohort, DBAPIConnection, ServerConnection
 from greenpool.makers.dbapi.maker import open_connection
 
 with needs("SQLAlchemy", extra="sqlalchemy"):
@@ -94,6 +95,7 @@ class GreenPool(Pool):
         self._options = Options.parse(self._pool_options)
         self._tokens: dict[Any, Token[Any]] = {}
         self._watches: dict[Any, ref[Any]] = {}
+        self._cohort = Cohort()
         self._has_connected = False
         self._new_gate()
         on_fork(self, GreenPool._new_gate)
@@ -197,10 +199,19 @@ class GreenPool(Pool):
         def connect(record: Any) -> Any:
             with self._within_connect_timeout():
                 connection = open_connection(partial(create, record), self._read_timeout)
+            self._cohort = self._cohort.admit(connection)
             record.greenpool_connection = connection
             return connection.raw
 
         return connect
+
+    def _close_connection(self, connection: Any, *, terminate: bool = False) -> None:
+        """The driver's own ``close`` would neither wake a waiting greenlet nor report silence."""
+        pooled = DBAPIConnection.of(connection)
+        if isinstance(pooled, ServerConnection) and not pooled.is_quiet():
+            pooled.close()
+        else:
+            super()._close_connection(connection, terminate=terminate)
 
     @contextmanager
     def _within_connect_timeout(self) -> Iterator[None]:

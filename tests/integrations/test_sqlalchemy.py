@@ -2,6 +2,7 @@
 
 import gc
 import math
+from contextlib import closing
 from functools import partial
 
 import gevent
@@ -12,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from greenpool.integrations.sqlalchemy import GreenPool
 from greenpool.makers.dbapi import set_read_timeout
-from tests.drivers import patiently
+from tests.drivers import patiently, run
 from tests.support import eventually, run_python
 
 one_driver = pytest.mark.parametrize("driver", ["pymysql"], indirect=True)
@@ -136,6 +137,33 @@ def test_a_silent_query_is_a_disconnect_that_renews_the_pool(make_engine, networ
     assert scalar(engine, "SELECT 7") == 7
 
 
+def test_silence_renews_the_pool_for_raw_connections_too(driver, make_engine, network):
+    engine = make_engine(network.port)
+    with engine.connect(), engine.connect():
+        assert engine.pool.checkedout() == 2
+    network.silence()
+    network.heal()
+    with closing(engine.raw_connection()) as raw, pytest.raises(driver.module.OperationalError):
+        set_read_timeout(raw.dbapi_connection, 0.05)
+        run(raw, "SELECT 1")
+    with closing(engine.raw_connection()) as raw:
+        assert engine.pool.uri_pool.stats().created == 3
+        assert run(raw, "SELECT 7") == 7
+
+
+def test_invalidating_a_connection_wakes_a_greenlet_that_waits_on_it(driver, make_engine, network):
+    def query():
+        with pytest.raises(driver.module.Error):
+            run(raw, "SELECT 1")
+
+    raw = make_engine(network.port).raw_connection()
+    network.silence()
+    waiting = gevent.spawn(query)
+    gevent.sleep(0)
+    raw.invalidate()
+    waiting.get(timeout=10)
+
+
 @one_driver
 def test_the_reconnect_after_a_failed_pre_ping_is_bounded_too(make_engine, network):
     options = {"connect_timeout": 0.3}
@@ -207,8 +235,10 @@ def test_a_collected_connection_gives_its_slot_back_with_no_query_from_the_colle
     driver, table, make_engine
 ):
     engine = make_engine(pool_size=1)
-    engine.connect().execute(text(f"INSERT INTO {table} VALUES (1)"))
+    dropped = engine.connect()
+    dropped.execute(text(f"INSERT INTO {table} VALUES (1)"))
     seen = record_events(engine)
+    del dropped
     gc.collect()
     assert seen == ["checkin"]
     with engine.begin() as connection:

@@ -125,6 +125,13 @@ class Cohort:
 
     in_doubt = False
 
+    def admit(self, connection: DBAPIConnection) -> Cohort:
+        """Put a new connection in this cohort, or the next if this is in doubt, and return that."""
+        cohort = Cohort() if self.in_doubt else self
+        if isinstance(connection, ServerConnection):
+            connection.cohort = cohort
+        return cohort
+
 
 class ServerConnection(DBAPIConnection):
     """From a driver whose socket and state can be seen."""
@@ -212,7 +219,7 @@ def set_read_timeout(connection: Any, seconds: float) -> None:
     if not isinstance(pooled, ServerConnection):
         raise TypeError(
             "set_read_timeout() needs a PyMySQL, psycopg or psycopg2 connection that was borrowed"
-            f" from a pool, not {connection!r}"
+            f" from a pool, not a {type(connection).__name__}"
         )
     pooled.set_read_timeout(seconds)
 

@@ -47,10 +47,7 @@ class DBAPIMaker:
         except BaseException:
             connection.close()
             raise
-        if isinstance(connection, ServerConnection):
-            if self._cohort.in_doubt:
-                self._cohort = Cohort()
-            connection.cohort = self._cohort
+        self._cohort = self._cohort.admit(connection)
         return connection
 
 
@@ -90,7 +87,8 @@ def transaction(pool: URIPool[RawT], *, timeout: float | None = None) -> Iterato
     the borrow.
     """
     if not isinstance(pool, URIPool):
-        raise TypeError(f"transaction() needs a URIPool, or a router's pool_for(), not {pool!r}")
+        given = type(pool).__name__  # not its repr: a URL given in its place may hold a password
+        raise TypeError(f"transaction() needs a URIPool, or a router's pool_for(), not a {given}")
     with pool.borrow(timeout=timeout) as token:
         connection = token.connection
         if not isinstance(connection, DBAPIConnection):

@@ -90,6 +90,14 @@ def test_connect_must_return_a_new_connection():
         URIPool("two", maker).borrow()
 
 
+def test_a_url_in_the_wrong_place_is_not_repeated():
+    url = "postgresql://app:secret@db/app"
+    with pytest.raises(TypeError, match=r"not a str$"), transaction(url):
+        pass
+    with pytest.raises(TypeError, match=r"not a str$"):
+        set_read_timeout(url, 1)
+
+
 def test_transaction_says_what_kind_of_pool_it_needs(redis):
     with pytest.raises(TypeError, match="pool_for"), transaction(ConnectionPool(SocketMaker())):
         pass
