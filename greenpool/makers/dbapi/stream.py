@@ -9,7 +9,6 @@ import io
 import math
 from typing import Any
 
-from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
 
 
@@ -37,10 +36,7 @@ class Stream(io.RawIOBase):
         self.reading = True
         try:
             return self._channel.recv_into(view)
-        except TimeoutError as error:
-            # If the hub was held up, the timer may have won against a reply that is there.
-            if error.errno is None and tcp.readable_probe(self.fileno())():
-                return self._channel.recv_into(view)
+        except TimeoutError:
             self.met_silence = True
             raise
         finally:
