@@ -48,12 +48,13 @@ class Commons(Generic[RawT]):
         )
         self.slots = Slots(options.max_size)
         self.counters = Counters(totals)
-        self.leak_set = LeakSet(self)
         #: Tells a router that the pool has woken, gone dormant, been resized or closed.
         self.on_activity = on_activity
-        #: Guards changes to ``parts``, which is replaced whole and so can be read without it.
+        #: Guards the leak set, and changes to ``parts``, which is replaced whole and so can be
+        #: read without it.
         self.lock = native_lock()
         self.parts: tuple[LocalPool[RawT], ...] = ()
+        self.leak_set = LeakSet(self)
         #: The parts that need a slot held on another hub, and when each last said so.
         self.hungry: dict[LocalPool[RawT], float] = {}
         #: Text only: the exception would pin its frames, and whatever they hold.
@@ -77,6 +78,16 @@ class Commons(Generic[RawT]):
         hub = gevent.get_hub()
         mailbox = self._mailboxes.get(hub) or self._mailboxes.setdefault(hub, Mailbox(listener))
         mailbox.send(Event(kind, self.options.name, self.safe_origin, seconds, reason, self))
+
+    def spawn(self, chore: Callable[..., object], *args: object) -> None:
+        """Run a chore that calls a connection's hooks, in a greenlet of its own."""
+        gevent.spawn_raw(self._do, chore, *args)
+
+    def _do(self, chore: Callable[..., object], *args: object) -> None:
+        try:
+            chore(*args)
+        except gevent.Timeout as error:  # with no caller here, it can only be the hook's own
+            log.warning("%s: a hook timed out: %s", self.label, describe_error(error, self.uri))
 
     def tell_router(self) -> None:
         if self.on_activity is not None:

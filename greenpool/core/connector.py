@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -76,7 +76,8 @@ class Connector(Generic[RawT]):
         self.attempts: dict[Attempt, None] = {}
         #: Those that waiters are relying on, oldest first.
         self._promising: OrderedDict[Attempt, None] = OrderedDict()
-        self._waves: Counter[float] = Counter()
+        #: How many connects of each wave are running.
+        self._waves: dict[float, int] = {}
         self._wave = -math.inf
         #: Borrowers per connection, as last seen. Unknown until a multiplexed maker succeeds.
         self._capacity: float = (
@@ -88,7 +89,7 @@ class Connector(Generic[RawT]):
         self.warmers = 0
         self._retry_at = self._paused_until = -math.inf
         self._burst = 0
-        self._alarm = Alarm(local.hub, self._resume)
+        self._alarm: Alarm | None = None
 
     def grow(self, newcomer: Waiter | None = None) -> None:
         """Start the connects that waiters and ``min_idle`` call for, as far as slots allow."""
@@ -101,6 +102,7 @@ class Connector(Generic[RawT]):
             delay = self._next_connect(now)
             if delay > 0:
                 if delay < math.inf:
+                    self._alarm = self._alarm or Alarm(local.hub, self._resume)
                     self._alarm.ring_within(delay)
                 break
             limit = commons.options.connect_timeout
@@ -175,7 +177,7 @@ class Connector(Generic[RawT]):
             if now >= self._wave + PATIENCE:
                 self._wave = now
             attempt.wave = self._wave
-        self._waves[attempt.wave] += 1
+        self._waves[attempt.wave] = self._waves.get(attempt.wave, 0) + 1
         self.attempts[attempt] = self._promising[attempt] = None
         # The timeout is watched from outside: a maker may swallow one raised inside it.
         attempt.timer = attempt.hub.loop.timer(for_timer(attempt.limit), ref=False)
@@ -196,10 +198,15 @@ class Connector(Generic[RawT]):
             with time_limit(attempt.limit + commons.options.connect_grace + 0.002):
                 connection = commons.maker.make_connection(commons.uri)
                 capacity = self._vet(connection)
+        except (KeyboardInterrupt, SystemExit):
+            # A signal lands in whichever greenlet is running, and says nothing about the server.
+            if not commons.inherited and self._end(attempt):
+                commons.slots.release(attempt)
+                self.pause()
+                self._local.neighbours.announce_free_slot()
+            raise
         except BaseException as error:
             self._fail(attempt, error)
-            if isinstance(error, (KeyboardInterrupt, SystemExit)):
-                raise
         else:
             self._succeed(attempt, connection, capacity)
         finally:

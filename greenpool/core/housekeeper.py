@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import math
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic
 
 import gevent
 
+from greenpool.core.collector import Searcher
 from greenpool.core.connection import RawT
 from greenpool.core.hubs import Alarm, post, time_limit, weakly
 from greenpool.core.state import ConnectionState
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 #: How often a dormant pool asks after connections that it cannot watch.
 POLL_INTERVAL = 2.0
+
+_collector = Searcher()
 
 
 class Housekeeper(Generic[RawT]):
@@ -36,7 +38,7 @@ class Housekeeper(Generic[RawT]):
         self._period = min(max(shortest / 4, 0.01), 1.0)
         self._alarm = Alarm(local.hub, self.make_round)
         self._watchers: dict[ConnectionState[RawT], Any] = {}
-        self.pinging: set[ConnectionState[RawT]] = set()
+        self.pinging: dict[ConnectionState[RawT], None] = {}
 
     def wake(self) -> None:
         """Resume the rounds. A connection is never lent while its descriptor is watched."""
@@ -60,6 +62,9 @@ class Housekeeper(Generic[RawT]):
         borrows = commons.counters.collect_borrows(local)
         local.loans.review(now)
         local.neighbours.bury_the_dead()
+        for state in list(local.sharing):
+            if state.closed:  # by another thread, which may not touch ``sharing``
+                del local.sharing[state]
         for state in list(local.states):
             self.inspect(state)
         due = self._tend_idle(now)
@@ -103,7 +108,7 @@ class Housekeeper(Generic[RawT]):
     def unwatch(self, state: ConnectionState[RawT]) -> None:
         """Stop watching a descriptor that is about to be closed. Safe from any thread."""
         if self._local.hub is not gevent.get_hub():
-            post(self._local.hub, self.make_round)
+            post(self._local.hub, weakly(self.make_round))
         elif state in self._watchers:
             self._watchers.pop(state).close()
             self.wake()
@@ -126,7 +131,7 @@ class Housekeeper(Generic[RawT]):
                 local.retire(state, "resize" if surplus else "idle_timeout")
             else:
                 state.borrowers += 1
-                self.pinging.add(state)
+                self.pinging[state] = None
                 self._commons.slots.transfer(state, state, now + options.connect_timeout)
                 gevent.spawn_raw(self._ping, state)
         return due
@@ -142,7 +147,7 @@ class Housekeeper(Generic[RawT]):
         except (Exception, gevent.Timeout) as error:
             self._local.blame("ping()", error)
         finally:
-            self.pinging.discard(state)
+            del self.pinging[state]
             state.borrowers -= 1
             state.pinged_at = monotonic()
             if not (alive and self._commons.slots.transfer(state, state)):
@@ -196,22 +201,3 @@ def _has_room(state: ConnectionState[Any]) -> bool:
         return state.borrowable
     except Exception:  # ``take`` will meet the same error, and retire it
         return True
-
-
-class _Collector:
-    """Finds tokens that were dropped inside reference cycles.
-
-    A program that is stalled on its pool allocates nothing, so Python's collector would never
-    run. This runs it, for at most a hundredth of the process's time.
-    """
-
-    _not_before = -math.inf
-
-    def look_for_dropped_tokens(self) -> None:
-        started = monotonic()
-        if gc.isenabled() and started >= self._not_before:
-            gc.collect()
-            self._not_before = started + max((monotonic() - started) * 100, 1.0)
-
-
-_collector = _Collector()

@@ -27,10 +27,13 @@ def for_timer(seconds: float) -> float:
 
 
 def post(hub: Any, callback: Callable[..., object], *args: object) -> None:
-    """Run ``callback`` in ``hub`` when it next runs. Safe from any thread and from finalizers."""
+    """Run ``callback`` in ``hub`` when it next runs. Safe from any thread and from finalizers.
+
+    A hub whose thread ends first holds ``callback`` for good, so most are passed ``weakly``.
+    """
     try:
         hub.loop.run_callback_threadsafe(callback, *args)
-    except (AttributeError, ValueError):  # the hub was destroyed
+    except (AttributeError, TypeError, ValueError):  # the hub was destroyed, or is being
         pass
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING, Generic
 
-import gevent
-
 from greenpool.core.connection import Connection, RawT
-from greenpool.core.hubs import native_lock, post
+from greenpool.core.hubs import post
 
 if TYPE_CHECKING:
     from greenpool.core.commons import Commons
@@ -24,7 +22,6 @@ class LeakSet(Generic[RawT]):
 
     def __init__(self, commons: Commons[RawT]) -> None:
         self._commons = commons
-        self._lock = native_lock()
         #: Late connects that are still running, oldest first. They hold no slots.
         self.attempts: dict[Attempt, None] = {}
         #: Late connections that are waiting for their sweep.
@@ -32,7 +29,7 @@ class LeakSet(Generic[RawT]):
 
     def follow(self, attempt: Attempt) -> None:
         """Let a timed-out connect run on, killing the oldest if there are too many."""
-        with self._lock:
+        with self._commons.lock:
             self.attempts[attempt] = None
             while len(self.attempts) > self._commons.slots.size:
                 oldest = next(iter(self.attempts))
@@ -40,9 +37,8 @@ class LeakSet(Generic[RawT]):
                 post(oldest.hub, oldest.kill)
 
     def forget(self, attempt: Attempt) -> None:
-        if not self._commons.inherited:
-            with self._lock:
-                self.attempts.pop(attempt, None)
+        with self._commons.lock:
+            self.attempts.pop(attempt, None)
 
     def forget_hub(self, hub: object) -> None:
         for attempt in list(self.attempts):
@@ -52,7 +48,7 @@ class LeakSet(Generic[RawT]):
     def register(self, connection: Connection[RawT], attempt: Attempt) -> None:
         """Take a late connection. Its sweep needs nobody to touch the pool again."""
         self.connections[attempt] = connection
-        gevent.spawn_raw(self._sweep, attempt)
+        self._commons.spawn(self._sweep, attempt)
 
     def _sweep(self, attempt: Attempt) -> None:
         try:

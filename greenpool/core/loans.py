@@ -14,6 +14,7 @@ from weakref import ref
 
 from gevent import get_hub, getcurrent
 
+from greenpool.core.collector import collecting, follow_collections
 from greenpool.core.commons import log
 from greenpool.core.connection import RawT
 from greenpool.core.hubs import log_soon
@@ -51,6 +52,7 @@ class Loans(Generic[RawT]):
         self.count = 0
         #: Records of ended loans, for ``borrow`` to use again.
         self.spares: list[Loan] = []
+        follow_collections()
 
     def observe(self, loan: Loan, waited: float) -> None:
         """Note a new loan for the listener and for ``hold_warning``."""
@@ -67,7 +69,7 @@ class Loans(Generic[RawT]):
             state.expire(reason)
             self._local.release(state, monotonic())
 
-    def end(self, token: Token[RawT], error: BaseException | None) -> None:
+    def end(self, token: Token[RawT], error: BaseException | None, stray: bool = False) -> None:
         """Reset the connection and release it. May yield, if ``reset`` or ``close`` does."""
         loan = token._loan
         if loan is None:
@@ -78,7 +80,9 @@ class Loans(Generic[RawT]):
         watch = loan.watch
         if watch() is None:
             return
-        if loan.holder is not getcurrent() and not self._take_over(token, loan):
+        if (collecting or loan.holder is not getcurrent()) and not self._take_over(
+            token, loan, error, stray
+        ):
             return
         state = token._state
         now = monotonic()
@@ -135,16 +139,22 @@ class Loans(Generic[RawT]):
         for loan, _ in self.current():
             loan.holder = None
         self.out.clear()
+        collecting.clear()  # a thread that was collecting is not here to finish
 
-    def _take_over(self, token: Token[RawT], loan: Loan) -> bool:
-        """Make this greenlet the holder of another's loan. False: it cannot end the loan."""
+    def _take_over(
+        self, token: Token[RawT], loan: Loan, error: BaseException | None, stray: bool
+    ) -> bool:
+        """Make this greenlet the holder of the loan. False: it cannot end the loan."""
         if loan.watch not in self.out:  # it was inherited, or another thread has settled it
             return False
-        if self._local.hub is not get_hub():
-            self.strays.send_home(token, loan)
-            return False
-        loan.holder = getcurrent()
-        return True
+        hub = self._local.hub
+        if hub is not get_hub():
+            token._state.expire("restored on another thread")  # which may have used it too
+        elif stray or not (collecting or hub is getcurrent()):  # neither of which may yield
+            loan.holder = getcurrent()
+            return True
+        self.strays.send_home(token, loan, error)
+        return False
 
 
 def _interrupt(watch: ref[Loan], since: float) -> None:

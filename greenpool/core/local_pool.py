@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from bisect import insort
-from functools import partial
 from time import monotonic
 from typing import Any, Generic
 from weakref import ref
@@ -50,7 +49,7 @@ class LocalPool(Generic[RawT]):
         #: Retired, unborrowed, and waiting to be closed.
         self.doomed: dict[ConnectionState[RawT], bool] = {}
         #: Being closed. They keep their slots until that is done.
-        self.closing: set[ConnectionState[RawT]] = set()
+        self.closing: dict[ConnectionState[RawT], None] = {}
         #: A resize or another thread may want a slot from here.
         self.pressed = False
         self.queue = WaitQueue(self)
@@ -125,7 +124,7 @@ class LocalPool(Generic[RawT]):
     def adopt(self, state: ConnectionState[RawT]) -> None:
         """Take in a connection that is new, or back from a ping."""
         self.states[state] = True
-        state.connection._on_change = partial(post, self.hub, weakly(self._changed), ref(state))
+        state.connection._on_change = _Bell(self, state)
         if self.commons.closed:
             state.expire("pool closed")
         elif self.commons.slots.surplus > 0:
@@ -148,7 +147,7 @@ class LocalPool(Generic[RawT]):
             if state.reason in _STILLBORN and state.is_new_since(monotonic() - MAX_BACKOFF):
                 self.connector.pause()
             self.doomed[state] = True
-            gevent.spawn_raw(self.close_now, state)
+            self.commons.spawn(self.close_now, state)
 
     def expire_all(self, reason: str) -> None:
         """Stop lending all that is open or connecting. Safe from any thread."""
@@ -175,7 +174,7 @@ class LocalPool(Generic[RawT]):
         try:
             state, _ = self.doomed.popitem()
         except KeyError:
-            return self.loans.strays.settle_one() or self._close_one_idle(reason, idle_before)
+            return self.loans.strays.settle_one(reason) or self._close_one_idle(reason, idle_before)
         self.remove(state)
         return True
 
@@ -197,7 +196,7 @@ class LocalPool(Generic[RawT]):
             return
         state.closed = True
         state.connection._on_change = None
-        self.closing.add(state)
+        self.closing[state] = None
         try:
             self.housekeeper.unwatch(state)
             if not state.connection.deferred:
@@ -208,7 +207,7 @@ class LocalPool(Generic[RawT]):
                 commons.slots.transfer(state, state, monotonic() + commons.options.connect_timeout)
                 commons.close_connection(state.connection, str(state.reason))
         finally:
-            self.closing.discard(state)
+            self.closing.pop(state, None)
             commons.slots.release(state)
             self.neighbours.announce_free_slot()
 
@@ -250,8 +249,23 @@ class LocalPool(Generic[RawT]):
         elif not self.commons.hungry:
             self.pressed = False
 
-    def _changed(self, reference: ref[ConnectionState[RawT]]) -> None:
+    def review(self, reference: ref[ConnectionState[RawT]]) -> None:
+        """Act on a connection's word that it has changed."""
         state = reference()
         if state is not None and state in self.states and not self.commons.inherited:
             self.housekeeper.inspect(state)
             self.serve()
+
+
+class _Bell:
+    """What ``Connection.changed`` rings, from any thread. It keeps nothing of the pool alive."""
+
+    __slots__ = ("_local", "_state")
+
+    def __init__(self, local: LocalPool[RawT], state: ConnectionState[RawT]) -> None:
+        self._local: ref[LocalPool[Any]] = ref(local)
+        self._state: ref[ConnectionState[Any]] = ref(state)
+
+    def __call__(self) -> None:
+        if (local := self._local()) is not None:
+            post(local.hub, weakly(local.review), self._state)

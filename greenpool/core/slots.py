@@ -24,7 +24,7 @@ class Slots:
         #: Each holder, and the time by which its own hub should have finished with the slot.
         self._holders: dict[object, float] = {}
         #: Holders that are retired, and will release their slots without being asked.
-        self._leaving: set[object] = set()
+        self._leaving: dict[object, None] = {}
         self.resize(size)
 
     def resize(self, size: float) -> None:
@@ -60,11 +60,11 @@ class Slots:
     def mark_leaving(self, holder: object) -> None:
         with self._lock:
             if holder in self._holders:
-                self._leaving.add(holder)
+                self._leaving[holder] = None
 
     def release(self, holder: object) -> None:
         with self._lock:
-            self._leaving.discard(holder)
+            self._leaving.pop(holder, None)
             if self._holders.pop(holder, None) is not None and self.free > 0:
                 self._semaphore.release()
 

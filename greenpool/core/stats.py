@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from greenpool.core.hubs import native_lock
@@ -32,6 +31,9 @@ class Stats:
     reclaimed: int = 0
 
 
+_ZEROS = {field.name: 0 for field in fields(Stats)}
+
+
 class Counters:
     """Totals for one pool, which also feed its router's so that those outlive it."""
 
@@ -40,12 +42,12 @@ class Counters:
         self.reset()
 
     def reset(self) -> None:
-        self._totals: Counter[str] = Counter()
+        self._totals: dict[str, int] = {}
         self._lock = native_lock()
 
     def add(self, name: str, amount: int = 1) -> None:
         with self._lock:
-            self._totals[name] += amount
+            self._totals[name] = self._totals.get(name, 0) + amount
         if self.parent is not None:
             self.parent.add(name, amount)
 
@@ -58,7 +60,7 @@ class Counters:
 
     def snapshot(self, parts: Iterable[LocalPool[Any]]) -> Stats:
         with self._lock:
-            figures = self._totals.copy()
+            figures = _ZEROS | self._totals
             for local in parts:
                 figures["size"] += len(local.states)
                 figures["idle"] += len(local.idle) + len(local.housekeeper.pinging)

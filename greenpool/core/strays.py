@@ -1,16 +1,13 @@
-"""Loans that were dropped, or were restored on another thread."""
+"""Loans that were dropped, or were restored where they could not be ended."""
 
 from __future__ import annotations
 
 import logging
 from collections import defaultdict
 from copy import copy
-from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Generic
 from weakref import ref
-
-import gevent
 
 from greenpool.core.commons import log
 from greenpool.core.connection import RawT
@@ -27,24 +24,28 @@ class Strays(Generic[RawT]):
 
     def __init__(self, local: LocalPool[RawT]) -> None:
         self._local = local
-        #: Each loan's key, with its token unless that was dropped.
-        self._queue: list[tuple[ref[Loan], Token[RawT] | None]] = []
-        #: Called as a finalizer, so on any thread and in the middle of anything.
-        self.add = partial(_enqueue, self._queue, local.hub, weakly(self._collect))
+        #: Each loan's key and, unless it was dropped, its token and the error that ended it.
+        self._queue: list[tuple[ref[Loan], Token[RawT] | None, BaseException | None]] = []
 
-    def send_home(self, token: Token[RawT], loan: Loan) -> None:
-        """Take a loan that was restored on another thread, which may have used it too."""
+    def add(
+        self, watch: ref[Loan], token: Token[RawT] | None = None, error: BaseException | None = None
+    ) -> None:
+        """Called as a finalizer, so on any thread and in the middle of anything."""
+        self._queue.append((watch, token, error))
+        post(self._local.hub, weakly(self._collect))
+
+    def send_home(self, token: Token[RawT], loan: Loan, error: BaseException | None = None) -> None:
+        """Take a loan that was restored on another thread, in the hub or by a finalizer."""
         loan.holder = None
-        token._state.expire("restored on another thread")
         twin = copy(token)  # the caller's own stays restored
         twin._loan = loan
-        self.add(loan.watch, twin)
+        self.add(loan.watch, twin, error)
 
-    def settle_one(self) -> bool:
+    def settle_one(self, reason: str) -> bool:
         """Free a connection whose every loan is a stray. May yield. Safe from any thread."""
         out = self._local.loans.out
         by_state: dict[ConnectionState[RawT], dict[ref[Loan], bool]] = defaultdict(dict)
-        for watch, token in list(self._queue):
+        for watch, token, _ in list(self._queue):
             if (state := out.get(watch)) is not None:
                 by_state[state][watch] = token is None
         for state, strays in by_state.items():
@@ -55,6 +56,7 @@ class Strays(Generic[RawT]):
                 if any(strays.values()):
                     self._abandon(state)
                 else:
+                    state.expire(reason)
                     self._local.remove(state)
                 return True
         return False
@@ -62,9 +64,9 @@ class Strays(Generic[RawT]):
     def _collect(self) -> None:
         local = self._local
         while self._queue:
-            watch, token = self._queue.pop(0)
+            watch, token, error = self._queue.pop(0)
             if token is not None:
-                gevent.spawn_raw(local.loans.end, token, None)
+                local.commons.spawn(local.loans.end, token, error, True)
             elif (state := local.loans.out.pop(watch, None)) is not None:
                 self._report_drop()
                 if state.multiplexed:
@@ -83,8 +85,3 @@ class Strays(Generic[RawT]):
         """Free the slot but close nothing: someone may still be using the raw object."""
         state.expire("token dropped")
         self._local.remove(state, close=False)
-
-
-def _enqueue(queue: list[Any], hub: Any, collect: Any, watch: object, token: Any = None) -> None:
-    queue.append((watch, token))
-    post(hub, collect)

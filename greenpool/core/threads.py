@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Generic
 import gevent
 
 from greenpool.core.connection import RawT
-from greenpool.core.hubs import Alarm, has_ended, post
+from greenpool.core.hubs import Alarm, has_ended, post, weakly
 
 if TYPE_CHECKING:
     from greenpool.core.local_pool import LocalPool
@@ -34,7 +34,7 @@ class Neighbours(Generic[RawT]):
     def __init__(self, local: LocalPool[RawT]) -> None:
         self._local = local
         self._commons = local.commons
-        self._alarm = Alarm(local.hub, local.serve)
+        self._alarm: Alarm | None = None
         self._scavenging = False
 
     def take_slot(self, holder: object, due: float) -> bool:
@@ -50,10 +50,11 @@ class Neighbours(Generic[RawT]):
             return True
         for other in self._others():
             other.pressed = True
+        self._alarm = self._alarm or Alarm(local.hub, local.serve)
         self._alarm.ring_within(POLL)
         if not self._scavenging:
             self._scavenging = True
-            gevent.spawn_raw(self._scavenge)
+            commons.spawn(self._scavenge)
         return False
 
     def stop_asking(self) -> None:
@@ -80,9 +81,9 @@ class Neighbours(Generic[RawT]):
         """Close what was left behind by threads that have ended."""
         for other in self._others():
             if has_ended(other.hub):
-                gevent.spawn_raw(self._bury, other)
+                self._commons.spawn(self.bury, other)
 
-    def _bury(self, other: LocalPool[RawT]) -> None:
+    def bury(self, other: LocalPool[RawT]) -> None:
         """End what a dead hub never will. Its tokens may live on elsewhere. May yield."""
         commons = self._commons
         while other.close_unused(THREAD_ENDED):
@@ -94,6 +95,7 @@ class Neighbours(Generic[RawT]):
             commons.slots.release(holder)
         other.connector.attempts.clear()
         other.closing.clear()
+        other.sharing.clear()
         commons.leak_set.forget_hub(other.hub)
         if not other.states:
             commons.forget(other)
@@ -124,7 +126,7 @@ class Neighbours(Generic[RawT]):
 
     def _nudge_neediest(self) -> None:
         if self._commons.hungry and (other := self._neediest()) is not None:
-            post(other.hub, other.serve)
+            post(other.hub, weakly(other.serve))
 
 
 def _share(part: LocalPool[RawT]) -> int:

@@ -14,10 +14,11 @@ from greenpool.core.commons import Commons
 from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
 from greenpool.core.describe import describe
 from greenpool.core.errors import InvalidToken, PoolClosed, PoolError
-from greenpool.core.hubs import post, wait_until
+from greenpool.core.hubs import post, wait_until, weakly
 from greenpool.core.loans import HookTimeout, current_error
 from greenpool.core.local_pool import LocalPool
 from greenpool.core.options import Options, PoolOptions, check_seconds
+from greenpool.core.orphans import orphans
 from greenpool.core.stats import Counters, Stats
 from greenpool.core.token import Lease, Loan, Token
 from greenpool.core.waiters import Waiter
@@ -233,14 +234,11 @@ class URIPool(Generic[RawT]):
             self._commons.closed = True
             for local in self._commons.parts:
                 if local.states:
-                    local.expire_all("pool collected")
-                    post(local.hub, local.housekeeper.make_round)
+                    orphans.add(local)
 
     def _enter(self) -> LocalPool[RawT]:
         """Find or make this hub's part of the pool, and wake it."""
         commons = self._commons
-        if commons.closed:
-            raise PoolClosed(f"{commons.label}: the pool is closed")
         hub = get_hub()
         for local in commons.parts:
             if local.hub is hub:
@@ -250,6 +248,10 @@ class URIPool(Generic[RawT]):
             with commons.lock:
                 commons.parts += (local,)
             local.neighbours.bury_the_dead()
+            orphans.tend()
+        # Only now: a close on another thread fails the waiters of the parts that it can see.
+        if commons.closed:
+            raise PoolClosed(f"{commons.label}: the pool is closed")
         local.housekeeper.wake()
         self._recent = local
         return local
@@ -265,7 +267,7 @@ class URIPool(Generic[RawT]):
             if local.hub is get_hub():
                 local.housekeeper.make_round()
             else:
-                post(local.hub, local.housekeeper.make_round)
+                post(local.hub, weakly(local.housekeeper.make_round))
         self._commons.tell_router()
 
     def _start_afresh(self) -> None:

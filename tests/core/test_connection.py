@@ -122,3 +122,17 @@ def test_an_address_that_cannot_be_read_is_left_out(new_pool):
         assert "local" not in repr(token) + pool.describe()
         pool.discard(token)
     assert_whole(pool, maker)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_hooks_own_timeout_in_the_background_is_logged(new_pool, logs, late):
+    def close(self):
+        with gevent.Timeout(0.25):
+            hang()
+
+    maker = MockMaker(connection_with(close=close), connect_time=2 * late)
+    pool = new_pool(maker, connect_timeout=1)
+    spawn(pool.warm).join()
+    pool.retire_all()
+    eventually(lambda: "a hook timed out: Timeout: 0.25 seconds" in logs.text)
+    assert pool.stats().size == 0

@@ -208,3 +208,16 @@ def test_a_server_that_drops_each_new_connection_is_not_flooded(new_pool, looks)
         new_pool(maker).borrow(timeout=0.1)
     assert maker.attempts <= 12
     eventually(lambda: not maker.open)
+
+
+@pytest.mark.allow_hub_errors
+@pytest.mark.parametrize("signal", [KeyboardInterrupt, SystemExit])
+def test_a_signal_that_lands_in_a_connect_is_no_failure_of_the_servers(new_pool, signal):
+    pool = new_pool(maker := MockMaker(error=signal, connect_time=0.1), max_size=1)
+    waiter = spawn(pool.borrow)
+    maker.error = None
+    with pytest.raises(signal):
+        gevent.sleep(1)
+    pool.restore(result(waiter))
+    assert pool.stats().connect_failures == 0
+    assert_whole(pool, maker)

@@ -77,3 +77,25 @@ SCRIPT = """
 @pytest.mark.parametrize("mode", ["patched", "unpatched"])
 def test_a_child_starts_empty_and_leaves_the_parents_connections_alone(mode):
     run_python(SCRIPT, mode, timeout=30)
+
+
+DROPPED = """
+    import os
+    import gevent
+    from greenpool import URIPool
+    from greenpool.testing import MockMaker
+
+    maker = MockMaker()
+    URIPool("mock://a", maker).warm()
+    assert maker.open  # the pool is gone, but its hub has not run since
+    if not (pid := os.fork()):
+        gevent.sleep(0.05)
+        os._exit(maker.connections[0].closes)
+    assert os.waitpid(pid, 0)[1] == 0
+    while maker.open:
+        gevent.sleep(0.01)
+"""
+
+
+def test_a_child_does_not_close_what_a_collected_pool_left_for_its_parent_to_close():
+    run_python(DROPPED, timeout=30)

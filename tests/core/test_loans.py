@@ -183,3 +183,43 @@ def test_collection_inside_borrow_and_restore_gives_each_slot_back_once(new_pool
     settle()
     assert (pool.stats().reclaimed, pool.stats().borrowed) == (20, 0)
     assert len(set(fill(pool, 30))) == pool.stats().size == 30
+
+
+@pytest.mark.parametrize("place", ["generator", "finalizer", "hub"])
+def test_a_loan_that_ends_where_nothing_may_yield_is_reset_afterwards(new_pool, place):
+    resets = []
+
+    def reset(self, raw, error):
+        gevent.sleep(0)
+        resets.append(type(error))
+        return True
+
+    def rows():
+        with pool.connection():
+            yield
+
+    class Owner:
+        def __del__(self):
+            pool.restore(self.token)
+
+    pool = new_pool(maker := MockMaker(connection_with(reset=reset)), max_size=1)
+    if place == "hub":
+        gevent.get_hub().loop.run_callback(pool.restore, pool.borrow())
+    else:
+        if place == "generator":
+            next(holder := rows())
+            kept = None
+        else:
+            holder = Owner()
+            kept = holder.token = pool.borrow()
+        # Something else holds the loan's record, as an older generation does in a real program.
+        kept = kept or pool._recent.loans.oldest()
+        cycle = [holder]
+        cycle.append(cycle)
+        del cycle, holder
+        gc.collect()
+        assert not resets
+    eventually(lambda: pool.stats().idle)
+    assert resets == [GeneratorExit if place == "generator" else type(None)]
+    assert (pool.stats().created, pool.stats().reclaimed) == (1, 0)
+    assert_whole(pool, maker)

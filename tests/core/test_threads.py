@@ -1,10 +1,12 @@
+import gc
 import threading
+import weakref
 
 import gevent
 import pytest
 from gevent.threadpool import ThreadPool
 
-from greenpool import BorrowTimeout, PoolFull
+from greenpool import BorrowTimeout, PoolFull, URIPool
 from greenpool.testing import MockConnection, MockMaker
 from tests.core.support import GatedMaker, assert_whole, connection_with, fill, hang
 from tests.support import eventually
@@ -155,3 +157,32 @@ def test_any_thread_can_close_the_pool(new_pool, maker):
     fill(pool, 3)
     assert in_threads(1, pool.close, block=True) == [None]
     assert not maker.open
+
+
+def test_reset_is_told_of_the_error_that_ended_a_loan_on_another_thread(new_pool):
+    seen = []
+    pool = new_pool(MockMaker(connection_with(reset=lambda self, raw, error: seen.append(error))))
+    token = pool.borrow()
+
+    def fail():
+        with token:
+            raise KeyError
+
+    errors = in_threads(1, fail, block=True)
+    assert eventually(lambda: seen) == errors
+
+
+def test_a_pool_that_a_thread_dropped_as_it_ended_is_closed_by_another(new_pool, maker):
+    def use_and_drop():
+        fill(URIPool("mock://brief", maker), 1)
+
+    in_threads(1, use_and_drop, block=True)
+    gc.collect()
+    eventually(lambda: fill(new_pool(MockMaker()), 1) and not maker.open)
+
+
+def test_a_shared_connection_that_an_ended_thread_dropped_is_let_go(new_pool):
+    pool = new_pool(maker := MockMaker(max_borrowers=5), max_size=1)
+    in_threads(1, lambda: bool(pool.borrow()), block=True)
+    abandoned = weakref.ref(maker.connections.pop())
+    eventually(lambda: fill(pool, 1) and gc.collect() >= 0 and abandoned() is None)
