@@ -41,6 +41,37 @@ def test_a_response_can_be_read_after_its_thread_has_ended(certs, method, secure
         assert start().read() == b"ok"
 
 
+def test_a_response_dropped_by_a_thread_that_then_idles_gives_its_slot_back(nginx):
+    def drop():
+        return manager.request("GET", f"{nginx.url}/files/10m", preload_content=False).status
+
+    manager = PoolManager(maxsize=1, block=True)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(drop).result() == 200
+        assert manager.request("GET", nginx.url, pool_timeout=20).status == 200
+
+
+def test_boto3_works_over_tls_when_it_is_imported_before_gevent_patches(nginx, certs):
+    script = """
+        import os, sys
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
+        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+        os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+        import boto3, greenpool
+
+        patch = greenpool.patch_urllib3()
+        session = boto3.Session("dummy", "dummy", region_name="us-east-1")
+        early = session.client("s3", endpoint_url=sys.argv[1], verify=sys.argv[2])
+        from gevent import monkey; monkey.patch_all()
+        late = session.client("s3", endpoint_url=sys.argv[1], verify=sys.argv[2])
+        for s3 in (early, late):
+            print(len(s3.get_object(Bucket="files", Key="64k")["Body"].read()))
+        print(patch.stats().created)
+    """
+    assert run_python(script, nginx.https_h1_url, certs.ca).split() == ["65536", "65536", "2"]
+
+
 def test_native_threads_share_a_manager_under_its_cap(nginx):
     def fetch(number):
         assert manager.stats().size <= 2

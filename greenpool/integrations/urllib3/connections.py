@@ -98,12 +98,11 @@ class Pooled(_Stock):
             lender.restore(token)
 
     def give_back_soon(self) -> None:
-        """Have the hub end the loan. Safe in a finalizer."""
-        post(self._hub, gevent.spawn_raw, self._give_back_late, self._loan)
-
-    def _give_back_late(self, loan: object) -> None:
-        if self._loan is loan:
-            self.give_back()
+        """Have the pool end the loan and close the connection. Safe in a finalizer."""
+        if self._loan is not None:
+            (lender, token), self._loan = self._loan, None
+            token.raw.occupant = self
+            lender.discard_soon(token)
 
     def hang_up(self) -> None:
         """Close the socket and end the loan. urllib3 still needs what ``close`` would forget."""

@@ -15,6 +15,7 @@ from greenpool.core.hubs import native_lock, weakly
 from greenpool.core.options import Options, PoolOptions, check_seconds
 from greenpool.core.redact import describe_error
 from greenpool.core.stats import Counters, Stats
+from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
 from greenpool.forking import on_fork
 
@@ -58,7 +59,8 @@ class Berth(Connection["Berth"]):
         return self.occupant is not None
 
     def fileno(self) -> int | None:
-        return None if self.occupant is None else int(self.occupant.sock.fileno())
+        sock = None if self.occupant is None else self.occupant.sock
+        return None if sock is None else int(sock.fileno())
 
     def close(self) -> None:
         occupant, self.occupant = self.occupant, None
@@ -89,6 +91,13 @@ class Lender(URIPool[Berth]):
         if isinstance(error, TimeoutError) or isinstance(error.__cause__, TimeoutError):
             commons.counters.add("connect_timeouts")
         commons.emit("connect_failed", seconds, text)
+
+    def discard_soon(self, token: Token[Berth]) -> None:
+        """End a loan from a finalizer. Its hub closes it, or a thread that needs the slot does."""
+        loan, token._loan = token._loan, None
+        if loan is not None and loan.watch in token._loans.out:
+            token.state.expire("not reusable")
+            token._loans.strays.send_home(token, loan)
 
     def is_busy(self) -> bool:
         return any(part.awake_on is not None or part.states for part in self._commons.parts)

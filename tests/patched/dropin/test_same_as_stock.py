@@ -260,6 +260,26 @@ def test_the_socket_is_where_libraries_look_for_it():
         assert same(case) == (server.address, [urllib3.exceptions.ReadTimeoutError])
 
 
+@pytest.mark.parametrize("name", ["plain", "chunked"])
+def test_a_wrapper_around_the_bodys_file_sees_every_read(name):
+    class Spy:
+        def __init__(self, file):
+            self.file, self.seen = file, b""
+
+        def __getattr__(self, name):
+            return getattr(self.file, name)
+
+        def read(self, *size):
+            self.seen += (data := self.file.read(*size))
+            return data
+
+    with Recorder(REPLIES[name]) as server, greenpool.patch_urllib3():
+        response = pool_for(server).urlopen("GET", "/", preload_content=False)
+        response._fp = spy = Spy(response._fp)
+        assert b"".join(response.stream()) == spy.seen != b""
+        assert spy.fp is None
+
+
 def test_shutdown_ends_a_read_in_another_greenlet():
     def case():
         response = pool_for(server).urlopen("GET", "/", preload_content=False)
