@@ -129,6 +129,16 @@ class DriverConnection(ServerConnection):
             self.raw.begin()
 
     def reset(self, raw: Any, error: BaseException | None) -> bool:
+        # A shortcut for the usual case, in which there is nothing to undo.
+        if (
+            error is None
+            and raw.server_status & (_IN_TRANSACTION | _AUTOCOMMIT) == self._autocommit
+            and not (self._timeout_changed or self._queries.isolation_changed)
+            and (raw._result is None or not raw._result.has_next)
+            and (raw.cursorclass, raw.autocommit_mode) == self._expected
+            and self.is_quiet()
+        ):
+            return True
         if not super().reset(raw, error):
             return False
         if raw.server_status & _AUTOCOMMIT != self._autocommit:
