@@ -45,7 +45,10 @@ class Site:
         path = environ["PATH_INFO"]
         body = environ["wsgi.input"].read().decode()
         status = path.removeprefix("/status/") if path.startswith("/status/") else "200"
-        start_response(f"{status} Status", [("Link", '</2>; rel="next"')])
+        if environ["QUERY_STRING"] == "then=/":
+            start_response("302 Found", [("Location", "/")])
+        else:
+            start_response(f"{status} Status", [("Link", '</2>; rel="next"')])
         if path == "/hold":
             self.held += 1
             self.release.wait()
@@ -586,9 +589,39 @@ def test_closing_the_client_reconnects_and_fails_nobody(rig, site):
     calls = [gevent.spawn(client.get, "/hold") for _ in range(2)]
     eventually(lambda: site.held and client.pool.stats().waiting)
     client.close()
-    eventually(lambda: site.held == 2)
     site.release.set()
     assert all(call.get().ok for call in calls)
+    assert client.pool.stats().created == 2
+
+
+@pytest.mark.parametrize("shared_pool", [None, 1])
+def test_greenlets_that_outlive_their_user_finish_and_leave_nothing_open(rig, site, shared_pool):
+    calls = []
+
+    def fan_out(self):
+        calls.extend(gevent.spawn(self.client.get, "/hold?then=/") for _ in range(2))
+        gevent.joinall(calls)
+
+    user = rig.user(site.url, tasks=[fan_out], concurrency=1, shared_pool=shared_pool)
+    pool = user.client.pool
+    user.start(rig.group)
+    eventually(lambda: site.held and pool.stats().waiting)
+    rig.group.kill()
+    site.release.set()
+    assert [len(call.get().history) for call in calls] == [1, 1]
+    assert rig.seen("exception") == [None, None]
+    assert pool.closed and not pool.stats().size
+
+
+def test_a_user_may_replace_its_client(rig, nginx):
+    user = rig.user(nginx.url, tasks=[lambda self: self.client("/")])
+    session, pool = user.client, user.client.pool
+    user.client = session.get
+    user.start(rig.group)
+    eventually(lambda: rig.events)
+    rig.group.kill()
+    eventually(lambda: pool.closed)
+    user.client = session
 
 
 @pytest.mark.parametrize("ending", ["dropped", "user stopped"])

@@ -46,6 +46,12 @@ class Pools:
             )
         return copy(client) if self._shared else client
 
+    def renew(self, session: object) -> None:
+        """Replace the connections, unless other sessions are using them too."""
+        if self._sessions == {session}:
+            for client in self._clients.values():
+                client.pool.retire_all()
+
     def leave(self, session: object) -> None:
         """May yield."""
         self._sessions.discard(session)

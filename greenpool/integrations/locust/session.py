@@ -36,6 +36,10 @@ class GreenpoolSession(Sender):
     #: The name for requests that give none.
     request_name: str | None = None
 
+    #: Requests in flight. A task's own greenlets may make them, and may outlive the user.
+    _in_flight = 0
+    _ended = False
+
     def __init__(self, base_url: str, user: User, pools: Pools) -> None:
         super().__init__(base_url, pools)
         self.user = user
@@ -60,7 +64,13 @@ class GreenpoolSession(Sender):
         started = monotonic()
         if type(url) is not str and isinstance(url, bytes):
             url = url.decode()
-        response, wait = self._fetch(method, url, options)
+        self._in_flight += 1
+        try:
+            response, wait = self._fetch(method, url, options)
+        finally:
+            self._in_flight -= 1
+            if self._ended and not self._in_flight:
+                self._leave()
         seconds = monotonic() - started - wait
         if type(response) is FailedResponse:
             length = 0
@@ -134,9 +144,15 @@ class GreenpoolSession(Sender):
 
     def close(self) -> None:
         """Close this user's streams and connections. A later request reconnects. May yield."""
-        self._forget_clients()
         while self._streams:
             self._streams.pop().close()
+        if self._in_flight:  # a closed pool would refuse their redirects
+            self._pools.renew(self)
+        else:
+            self._leave()
+
+    def _leave(self) -> None:
+        self._forget_clients()
         self._pools.leave(self)
 
     def _fetch(self, method: str, url: str, options: dict[str, Any]) -> tuple[Any, float]:
@@ -166,6 +182,7 @@ class GreenpoolSession(Sender):
                 return response, wait + response._times[0]
 
     def _user_ended(self, greenlet: object) -> None:
+        self._ended = True
         self.close()
 
     def _adopt_stream(self, response: Response) -> Response:

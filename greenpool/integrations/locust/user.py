@@ -71,6 +71,7 @@ class GreenpoolUser(User):
         if self.host is None:
             raise StopTest("no host: set `host` on the user class, or pass --host")
         self.client = client = GreenpoolSession(self.host, self, self._find_pools())
+        self._session = client  # a subclass may wrap ``client``, or replace it
         client.verify = self._find_verify()
         client.cert = self.cert
         client.timeout = check_seconds("network_timeout", self.network_timeout)
@@ -85,7 +86,7 @@ class GreenpoolUser(User):
     def start(self, group: Group) -> Greenlet[..., None]:
         """Start the user. However it ends, its connections are closed after ``on_stop``."""
         greenlet: Greenlet[..., None] = super().start(group)
-        greenlet.link(self.client._user_ended)
+        greenlet.link(self._session._user_ended)
         return greenlet
 
     def _find_pools(self) -> Pools:
