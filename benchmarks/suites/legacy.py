@@ -96,10 +96,10 @@ def run():
             "urllib3 pool, chunked", pool_calls(url, "/chunked", {}, fetch), LARGE_JSON, 2000
         )
         closing = pool_calls(url, "/items", {"headers": {"Connection": "close"}}, fetch)
-        yield race("urllib3 pool, no keep-alive", closing, SMALL_BODY, 2000, None)
+        yield race("urllib3 pool, no keep-alive", closing, SMALL_BODY, 1000, None)
         yield from uploads(url)
         yield race("PoolManager, small GET", lambda: manager_calls(url), SMALL_BODY, 10_000, 2)
-        yield race("Session, small GET", lambda: session_calls(url, ca), SMALL_BODY, 4000, 1.2)
+        yield race("Session, small GET", lambda: session_calls(url, ca), SMALL_BODY, 3000, 1.2)
         yield race(
             "Session, 1 MiB",
             lambda: session_calls(f"{url}/files/1m", ca),
@@ -123,7 +123,7 @@ def bare_calls(url, secure, certs):
         with requests.Session() as session:
             return session.get(f"{url}/items?id={n}").content
 
-    yield race("a new Session for each call", lambda: throwaway, SMALL_BODY, 1000, None, 5)
-    yield race("requests.get, plain", calls(url), SMALL_BODY, 1000, greenlets=5)
-    yield race("requests.get, TLS", calls(secure, str(bundle)), SMALL_BODY, 100, 10, 5)
-    yield race("requests.get, TLS, one authority", calls(secure, certs.ca), SMALL_BODY, 300, 1, 5)
+    yield race("a new Session for each call", lambda: throwaway, SMALL_BODY, 500, None, 5)
+    yield race("requests.get, plain", calls(url), SMALL_BODY, 500, greenlets=5)
+    yield race("requests.get, TLS", calls(secure, str(bundle)), SMALL_BODY, 60, 10, 5)
+    yield race("requests.get, TLS, one authority", calls(secure, certs.ca), SMALL_BODY, 150, 1, 5)

@@ -102,7 +102,7 @@ class Load:
 
     def start(self):
         self._running = True
-        for pool in POOLS * MAX_SIZE * 3:
+        for pool in POOLS * MAX_SIZE * 4:
             self._callers.spawn(self._call, pool)
 
     def stop(self):
@@ -141,10 +141,11 @@ def test_two_workers_serve_through_a_reload_and_a_stop(flags):
         mismatches[:] = [wrong]
         return not wrong or gevent.sleep(0.1)
 
+    def full_pools():
+        return sum(len(connections) >= MAX_SIZE for connections in upstream.by_worker.values())
+
     def load_until(workers):
-        eventually(
-            lambda: len(load.failed) > 9 or len(upstream.by_worker) == workers * len(POOLS), 40
-        )
+        eventually(lambda: len(load.failed) > 9 or full_pools() == workers * len(POOLS), 40)
         load.stop()
         # gunicorn itself drops a connection that it accepts as it closes its listener.
         assert len(load.failed) <= server.log().count("listener.getsockname()"), server.log()

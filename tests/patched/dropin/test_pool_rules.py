@@ -65,6 +65,7 @@ def test_with_block_the_cap_is_exact_and_callers_take_turns(patch):
             assert pool.request("GET", f"/{number}").data == b"/%d" % number
             turns.append(number)
 
+    gc.collect()  # stock urllib3's finalizer can yield, which would reorder the arrivals
     turns = []
     with Recorder(echo) as server:
         pool = capped(server.url)
