@@ -47,7 +47,11 @@ def _in_child() -> None:
         dead.close()
     if _hooks:
         # An unpatched fork leaves the child sharing its parent's epoll or kqueue descriptor.
-        gevent.reinit()
+        loop = gevent.get_hub().loop
+        loop.reinit()
+        # The rest, which revives the resolver's threads, may wait. So it is left for the loop,
+        # which the child of a subprocess never runs.
+        loop.run_callback(gevent.reinit)
 
 
 if hasattr(os, "register_at_fork"):

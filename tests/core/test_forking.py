@@ -99,3 +99,40 @@ DROPPED = """
 
 def test_a_child_does_not_close_what_a_collected_pool_left_for_its_parent_to_close():
     run_python(DROPPED, timeout=30)
+
+
+RESOLVING = """
+    import sys
+    if sys.argv[1] == "subprocess":
+        from gevent import monkey; monkey.patch_all()
+    import os, signal, subprocess
+    # Registered first, so that it also ends a child that hangs in a later hook.
+    os.register_at_fork(after_in_child=lambda: signal.alarm(10))
+    import gevent
+    from gevent import socket
+    from greenpool import URIPool
+    from greenpool.testing import MockMaker
+
+    class Resolving(MockMaker):
+        def make_connection(self, uri):
+            socket.getaddrinfo("localhost", 80)
+            return super().make_connection(uri)
+
+    pool = URIPool("mock://a", Resolving())
+    pool.warm()
+    if sys.argv[1] == "subprocess":
+        # The worker gets a hub and a thread pool of its own, which gevent.reinit() would wait for.
+        gevent.get_hub().threadpool.apply(socket.getaddrinfo, ("localhost", 80))
+        with gevent.Timeout(10):
+            subprocess.run(["true"], check=True)
+    elif pid := os.fork():
+        assert os.waitpid(pid, 0)[1] == 0
+    else:
+        pool.warm()
+        os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("child", ["subprocess", "unpatched fork"])
+def test_the_resolvers_threads_do_not_hang_a_child(child):
+    run_python(RESOLVING, child, timeout=30)
