@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic
 
 import gevent
 
-from greenpool.core.collector import Searcher
+from greenpool.core.collector import Searcher, collecting
 from greenpool.core.connection import RawT
 from greenpool.core.hubs import Alarm, post, time_limit, weakly
 from greenpool.core.state import ConnectionState
@@ -36,7 +37,7 @@ class Housekeeper(Generic[RawT]):
         times = (options.max_lifetime, options.idle_timeout, options.ping_interval)
         shortest = min(*times, options.connect_timeout, options.hold_warning)
         self._period = min(max(shortest / 4, 0.01), 1.0)
-        self._alarm = Alarm(local.hub, self.make_round)
+        self._alarm = Alarm(local.hub, self._ring)
         self._watchers: dict[ConnectionState[RawT], Any] = {}
         self.pinging: dict[ConnectionState[RawT], None] = {}
 
@@ -112,6 +113,27 @@ class Housekeeper(Generic[RawT]):
         elif state in self._watchers:
             self._watchers.pop(state).close()
             self.wake()
+
+    def _ring(self) -> None:
+        self._retire_the_mislaid()
+        self.make_round()
+
+    def _retire_the_mislaid(self) -> None:
+        """Find connections that are neither idle nor lent.
+
+        What a signal handler raises, as for Ctrl-C, can land between any two statements of a
+        borrow or restore. Only a timer can look, because then nothing is halfway through one.
+        """
+        local, commons = self._local, self._commons
+        if len(local.states) == len(local.idle) or local.queue.waking or collecting:
+            return
+        if commons.closed or len(commons.parts) > 1:  # another thread may be halfway
+            return
+        holders = Counter([*local.loans.out.values(), *self.pinging])
+        for state in local.states.keys() - local.idle - local.doomed.keys():
+            if not 0 < state.borrowers <= holders[state]:
+                state.borrowers = holders[state]
+                local.retire(state, "interrupted")
 
     def _tend_idle(self, now: float) -> float:
         """Close or ping what has been idle long enough. Return when the next thing is due."""

@@ -293,6 +293,8 @@ def close_all(pools: Sequence[URIPool[Any]], timeout: float) -> None:
         pool._expire_all("pool closed")
     # Everything is decided, so a kill from here on only leaves the closing to the background.
     parts = [local for pool in pools for local in pool._commons.parts]
+    if not timeout and getcurrent() is get_hub():  # as a signal handler may be: it cannot yield
+        return
     for local in parts:
         while local.close_unused("pool closed"):
             pass

@@ -62,6 +62,8 @@ class WaitQueue(Generic[RawT]):
         #: In ticket order. The hub has no room on any connection that one of them would accept.
         self.waiters: OrderedDict[Waiter, None] = OrderedDict()
         self.last_ticket = 0
+        #: Waiters who have been granted a connection, and have yet to run.
+        self.waking = 0
 
     @property
     def oldest(self) -> Waiter:
@@ -92,6 +94,7 @@ class WaitQueue(Generic[RawT]):
         finally:
             timer.close()
             outcome, waiter.outcome = waiter.outcome, None
+            self.waking -= isinstance(outcome, ConnectionState)
         if self._commons.inherited:
             waiter.ticket = 0  # it joins the child's queue as a newcomer
             return None
@@ -112,6 +115,7 @@ class WaitQueue(Generic[RawT]):
             if not waiter.fresh or waiter.accepts(state):
                 del self.waiters[waiter]
                 waiter.outcome = state
+                self.waking += 1
                 self._local.hub.loop.run_callback(waiter.wakeup.switch, None)
                 return True
         return False

@@ -3,12 +3,15 @@
 That reaches every yield point, and also every moment between a wake-up being sent and arriving.
 """
 
+import gc
+import sys
 from itertools import count
 
 import gevent
 import pytest
 
 from greenpool import ConnectError, PoolClosed, PoolError, URIPool
+from greenpool.testing import MockMaker
 from tests.core.simulation import is_suspended, simulation
 from tests.core.support import URI, assert_whole, fill
 from tests.core.witness import CONNECT_TIMEOUT, WitnessMaker
@@ -261,3 +264,31 @@ def test_nor_does_a_second_one_during_the_cleanup(scene, max_borrowers):
             second += 1
             pairs += 1
     assert pairs > 0
+
+
+@pytest.mark.parametrize("max_borrowers", [1, 2])
+def test_a_signal_at_any_line_of_a_warm_loan_loses_no_slot(simulated, new_pool, max_borrowers):
+    def trace(frame, event, arg):
+        if event == "line" and next(lines) == 0:
+            raise KeyboardInterrupt
+        return trace
+
+    for chosen in count():
+        pool = new_pool(MockMaker(max_borrowers=max_borrowers), max_size=1)
+        pool.restore(pool.borrow())
+        lines, previous = count(-chosen), sys.gettrace()
+        gc.disable()  # or the lines of unrelated finalizers would count
+        try:
+            sys.settrace(trace)
+            pool.restore(pool.borrow())
+        except KeyboardInterrupt:
+            pass
+        else:
+            break
+        finally:
+            sys.settrace(previous)
+            gc.enable()
+        gevent.sleep(2)
+        for token in [pool.borrow(timeout=9) for _ in range(max_borrowers)]:
+            pool.restore(token)
+    assert chosen > 40

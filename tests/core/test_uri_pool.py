@@ -7,7 +7,15 @@ import pytest
 
 from greenpool import ConnectError, ConnectionState, PoolClosed, State, Stats, Token
 from greenpool.testing import MockMaker
-from tests.core.support import GatedMaker, assert_whole, fill, result, settle, spawn
+from tests.core.support import (
+    GatedMaker,
+    assert_whole,
+    connection_with,
+    fill,
+    result,
+    settle,
+    spawn,
+)
 from tests.support import eventually
 
 
@@ -231,3 +239,14 @@ def test_reprs_show_the_state(new_pool):
     assert repr(token).startswith("<Token restored <ConnectionState NOT_BORROWED_VALID")
     pool.close()
     assert " closed size=0/10" in repr(pool)
+
+
+def test_the_hub_can_close_a_pool_whose_connections_yield_to_close(new_pool):
+    def close(self):
+        gevent.sleep(0)
+        self.closes += 1
+
+    pool = new_pool(maker := MockMaker(connection_with(close=close)))
+    fill(pool, 2)
+    gevent.get_hub().loop.run_callback(pool.close)  # as a signal handler does in an idle program
+    eventually(lambda: not maker.open)

@@ -19,6 +19,8 @@ class Witness(MockConnection):
     #: Why it must never be lent again.
     ban = None
     was_lent = gone = abandoned = False
+    #: It may die in silence, which a dormant pool finds out only by polling.
+    reports_death = False
 
     def lend(self):
         expect = self.maker.expect
