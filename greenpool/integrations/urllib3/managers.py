@@ -14,6 +14,7 @@ from greenpool.integrations.urllib3.family import DropInOptions, Family
 from greenpool.integrations.urllib3.pools import serve
 
 _STOCK_KEYS = tuple(key_fn_by_scheme.values())
+_STOCK_FIND = urllib3.PoolManager.connection_from_pool_key
 
 
 def take_options(keywords: dict[str, Any]) -> DropInOptions:
@@ -45,7 +46,15 @@ def remembering_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
             key = None
         if not key:
             return stock(manager, request_context)
-        return manager.connection_from_pool_key(key, request_context=request_context)
+        find = manager.connection_from_pool_key
+        if getattr(find, "__func__", None) is _STOCK_FIND:
+            try:  # each step is atomic, and a patched lock costs a tenth of a small request
+                pools = manager.pools._container
+                pools.move_to_end(key)
+                return pools[key]
+            except (AttributeError, KeyError):
+                pass
+        return find(key, request_context=request_context)
 
     return connection_from_context
 

@@ -494,6 +494,16 @@ def test_a_session_keeps_cookies_and_streams_lines(nginx):
     assert same(case) == ({"first": "1", "second": "2"}, "first=1; second=2", True, True, [302])
 
 
+def test_a_manager_drops_the_pool_that_was_used_longest_ago():
+    def case():
+        manager = urllib3.PoolManager(num_pools=2)
+        for port in (1, 2, 1, 3):
+            manager.connection_from_host("127.0.0.1", port)
+        return sorted(key.key_port for key in manager.pools.keys())  # noqa: SIM118
+
+    assert same(case, served=False) == [1, 3]
+
+
 def test_a_closed_pool_refuses_requests():
     def case():
         with pool_for(server) as pool:
