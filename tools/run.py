@@ -45,7 +45,7 @@ def test(args: list[str]) -> int:
     with tempfile.TemporaryFile("w+") as output:
         command = [PYTHON, "-m", "gevent.monkey", "--module", "pytest", "tests/patched", *args]
         with subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as patched:
-            # Much of a test's time is spent waiting, so a small machine can run more than its cores.
+            # Tests spend much of their time waiting, so even two cores can carry this many.
             failed = python("-m", "pytest", "--numprocesses=3", "--dist=loadfile", *args)
         output.seek(0)
         print(output.read(), end="")
