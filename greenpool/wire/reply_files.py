@@ -6,8 +6,10 @@ import io
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from http.client import HTTPMessage, IncompleteRead
+from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +32,7 @@ class ReplyFile(io.BufferedIOBase):
     length: int | None = None
     #: It was read to its end, or given up.
     ended = False
+    chunked = False
 
     def __init__(self, reply: Reply, abort: Callable[[], None], sock: Any) -> None:
         self.reply = reply
@@ -45,16 +48,22 @@ class ReplyFile(io.BufferedIOBase):
 
     @property
     def fp(self) -> Any:
-        """Libraries find the socket at ``fp.raw._sock``, and take ``None`` for the body's end."""
-        return None if self.ended else SimpleNamespace(raw=SimpleNamespace(_sock=self._sock))
+        """Libraries read from this, find the socket in it, and take ``None`` for the end."""
+        if self.ended:
+            return None
+        raw = SimpleNamespace(_sock=self._sock)
+        return SimpleNamespace(raw=raw, read=self.read, read1=self.read1, readline=self.readline)
 
-    status = property(lambda self: self.reply.status)
+    status = code = property(lambda self: self.reply.status)
     reason = property(lambda self: self.reply.reason)
     version = property(lambda self: VERSIONS.get(self.reply.version, 11))
     headers = property(lambda self: self.msg)
 
     def info(self) -> HTTPMessage:
         return self.msg
+
+    def getcode(self) -> int:
+        return self.reply.status
 
     def getheaders(self) -> list[tuple[str, str]]:
         return self.reply.fields()
@@ -159,6 +168,16 @@ class PiecemealFile(ReplyFile):
     @cached_property
     def _pieces(self) -> deque[bytes | memoryview]:
         return deque()
+
+    @property
+    def chunk_left(self) -> int | None:
+        """Docker's SDK reads a message as one byte and then this many. May yield."""
+        if not self.chunked or self.ended:
+            return None
+        with suppress(BadReply):  # the next read will raise it
+            while all(self._pieces) and self._receive():
+                pass
+        return sum(map(len, takewhile(len, self._pieces)))
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is None or size < 0:

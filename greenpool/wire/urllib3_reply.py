@@ -73,6 +73,7 @@ class Urllib3Response(HTTPResponse):
         file: Any = (CountedFile if counted else PiecemealFile)(reply, abort, sock)
         self._fp = self._original_response = file
         self.length_remaining = file.length = length
+        file.chunked = self.chunked
         if preload_content:
             self._body = self._take_whole() if self._is_ready() else self.read()
         return self
@@ -81,7 +82,7 @@ class Urllib3Response(HTTPResponse):
         self, amt: int | None = 2**16, decode_content: bool | None = None
     ) -> Generator[bytes]:
         fits = not self._fp_bytes_read and 0 < (self.length_remaining or 0) <= (amt or 0)
-        if fits and self._is_ready():
+        if fits and self._is_ready() and "read" not in vars(self):
             data = self._take_whole()
             self.release_conn()
             yield data

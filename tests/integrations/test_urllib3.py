@@ -1,13 +1,20 @@
 """The drop-in where the process is not patched, is patched late, or is watched by other tools."""
 
+import os
+import pickle
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import gevent
 import pytest
+import urllib3
+from urllib3.exceptions import ConnectTimeoutError, NewConnectionError
 
+import greenpool
 from greenpool.integrations.urllib3 import PoolManager
 from tests.recorder import OK, Recorder
 from tests.servers.content import file_content
+from tests.servers.process import free_port
 from tests.support import eventually, run_python
 
 
@@ -21,6 +28,54 @@ def test_slow_tls_calls_overlap_in_a_process_that_is_never_patched(certs, body):
         manager = PoolManager(ca_certs=certs.ca, timeout=20, retries=False)
         jobs = [gevent.spawn(manager.request, "POST", server.url, body=body) for _ in range(2)]
         assert [job.get().data for job in jobs] == [b"ok"] * 2
+
+
+def test_a_stalled_connect_holds_up_nobody_in_a_process_that_is_never_patched():
+    manager = PoolManager(retries=False)
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as listener:
+        port = listener.getsockname()[1]
+        with socket.create_connection(("127.0.0.1", port)):  # fills the backlog
+            url = f"http://localhost:{port}"
+            job = gevent.spawn(manager.request, "GET", url, timeout=20)
+            eventually(lambda: manager.stats().borrowed or job.dead)
+            with pytest.raises(ConnectTimeoutError, match="timed out"):
+                manager.request("GET", f"http://127.0.0.1:{port}", timeout=0.05)
+            assert not job.dead
+            job.kill()
+    with pytest.raises(NewConnectionError, match="refused"):
+        manager.request("GET", f"http://127.0.0.1:{free_port()}")
+    assert manager.stats().borrowed == 0
+
+
+def test_a_replaced_resolver_is_obeyed_in_a_process_that_is_never_patched(nginx, monkeypatch):
+    real = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *args: real("127.0.0.1", *args))
+    assert PoolManager().request("GET", nginx.url.replace("127.0.0.1", "localhost")).status == 200
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: [])
+    with pytest.raises(NewConnectionError, match="empty list"):
+        PoolManager(retries=False).request("GET", nginx.url)
+
+
+def test_the_patch_costs_short_lived_threads_no_descriptors(nginx):
+    manager = urllib3.PoolManager()
+    with greenpool.patch_urllib3():
+        before = len(os.listdir("/dev/fd"))
+        for _ in range(20):
+            with ThreadPoolExecutor(1) as thread:
+                assert thread.submit(manager.request, "GET", nginx.url).result().status == 200
+        assert len(os.listdir("/dev/fd")) < before + 10
+    manager.clear()
+
+
+def test_a_failure_on_greenpool_adds_no_slot_to_the_queue_that_threads_use(nginx):
+    pool = urllib3.connection_from_url(nginx.url, maxsize=1, block=True, retries=False)
+    with greenpool.patch_urllib3(), ThreadPoolExecutor(1) as thread:
+        held = thread.submit(pool.urlopen, "GET", "/", preload_content=False).result()
+        served = pool.urlopen("GET", "/", preload_content=False)
+        with pytest.raises(ConnectTimeoutError) as caught:
+            pool.urlopen("GET", "/", timeout=0.01)
+        assert held.read() == served.read()
+    assert pickle.loads(pickle.dumps(caught.value)).args == caught.value.args
 
 
 @pytest.mark.parametrize("method", ["GET", "TRACE"], ids=["direct", "through http.client"])

@@ -9,9 +9,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import cache, partial
-from operator import attrgetter, is_
 from time import monotonic
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import gevent
@@ -24,8 +22,15 @@ from greenpool.core.loans import current_error
 from greenpool.core.token import Token
 from greenpool.integrations.urllib3.contexts import standing_in
 from greenpool.integrations.urllib3.family import Berth, Family, Lender
+from greenpool.integrations.urllib3.hooks import Hooks
 from greenpool.integrations.urllib3.responses import FastResponse, HTTPResponse, replaying
-from greenpool.integrations.urllib3.sockets import Socket, SocketChannel, SSLSocket, take_over
+from greenpool.integrations.urllib3.sockets import (
+    Socket,
+    SocketChannel,
+    SSLSocket,
+    cooperative,
+    take_over,
+)
 from greenpool.makers.http_base import as_bytes
 from greenpool.wire import tcp
 from greenpool.wire.errors import BadReply, NoReply, TooLarge
@@ -50,7 +55,6 @@ _JOIN_LIMIT = 64 * 1024
 
 _is_plain_target = re.compile(r"/[\x21-\x7e]*").fullmatch
 _find_special = re.compile(r"\n(?:transfer-encoding|expect|upgrade):").search
-_steps = attrgetter("request", "putrequest", "putheader", "endheaders", "send", "getresponse")
 
 
 class Pooled(_Stock):
@@ -62,7 +66,7 @@ class Pooled(_Stock):
     #: It has carried a request since it connected.
     used = False
 
-    _hooks: _Hooks
+    _hooks: Hooks
     _loan: tuple[Lender, Token[Berth]] | None = None
     _hub: Any
     _exchange: Http1 | None = None
@@ -74,6 +78,11 @@ class Pooled(_Stock):
     _asked: dict[str, Any] | None = None
     #: The body of the last reply. ``None`` between a request and its reply.
     _file: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Errors hold their connections, and get pickled. The copy is of the stock class."""
+        state = {name: value for name, value in vars(self).items() if name not in _OURS}
+        return object.__new__, (type(self).__bases__[1],), state
 
     # The loan
 
@@ -165,7 +174,8 @@ class Pooled(_Stock):
             self._loan[0].connected(self._loan[1].raw, monotonic() - started)
 
     def _new_conn(self) -> Any:
-        sock = take_over(super()._new_conn(), self.family.read_timeout, self.socket_options)
+        dial = cooperative(super()._new_conn)
+        sock = take_over(dial(), self.family.read_timeout, self.socket_options)
         # Only now: a name may have several addresses, and urllib3 gives each the whole timeout.
         if self._handshake is not None:
             self._handshake.start()
@@ -328,6 +338,7 @@ class Pooled(_Stock):
 
 #: In place of the last reply's body, once that is done with.
 _NOTHING = object()
+_OURS = {*vars(Pooled), "family", "settings", "_hub"}
 
 
 def _write_all(exchange: Http1, head: bytes, chunks: Iterable[Any], fields: str) -> bool:
@@ -342,37 +353,10 @@ def _write_all(exchange: Http1, head: bytes, chunks: Iterable[Any], fields: str)
     return f"\ncontent-length: {length}\r" in f"\n{fields.lower()}"
 
 
-class _Hooks:
-    """Watches the methods that the short cut would skip. Tracers and botocore replace them."""
-
-    def __init__(self, stock: type) -> None:
-        self._stock = stock
-        self._root = stock.__mro__[-2]  # http.client's
-        self._seen: tuple[object, ...] = (None,)
-        self._absent = False
-
-    def are_absent(self, connection: Any) -> bool:
-        methods = _steps(self._stock) + _steps(self._root)
-        if not all(map(is_, methods, self._seen)):  # a proxy would pass for equal
-            self._absent = all(map(_is_original, methods))
-            self._seen = methods
-        return (
-            self._absent
-            and not connection.debuglevel
-            and connection._http_vsn == 11
-            and connection.response_class is http.client.HTTPResponse
-        )
-
-
-def _is_original(method: Any) -> bool:
-    homes = ("http.client", "urllib3.connection")
-    return type(method) is FunctionType and method.__globals__["__name__"] in homes
-
-
 @cache
 def pooled_connection_class(stock: object) -> type[Pooled] | None:
     """Return the pooled twin of a connection class, or ``None`` if it is not one that we know."""
     if not isinstance(stock, type) or f"{stock.__module__}.{stock.__qualname__}" not in _KNOWN:
         return None
     # The same name, since it shows in urllib3's messages.
-    return type(stock.__name__, (Pooled, stock), {"_hooks": _Hooks(stock), "__module__": __name__})
+    return type(stock.__name__, (Pooled, stock), {"_hooks": Hooks(stock), "__module__": __name__})

@@ -17,7 +17,8 @@ import urllib3.connection
 from urllib3.exceptions import SSLError
 from urllib3.util import ssl_
 
-from greenpool.integrations.urllib3.sockets import SSLSocket
+from greenpool.integrations.urllib3.hooks import is_original
+from greenpool.integrations.urllib3.sockets import TLS_SOCKETS, SSLSocket
 from greenpool.wire.dial import CooperativeContext
 from greenpool.wire.tls import ANY_CONTEXT, handshake
 
@@ -35,9 +36,24 @@ def is_plain(context: Any) -> bool:
     pyOpenSSL's and truststore's do not: they must make their own sockets.
     """
     if context is None:
-        return ssl_.SSLContext in _PLAIN_CONTEXTS
-    wrap = getattr(type(context), "wrap_socket", None)
-    return any(wrap is kind.wrap_socket for kind in _PLAIN_CONTEXTS) and not ssl_.IS_PYOPENSSL
+        context = ssl_.SSLContext
+        if context not in _PLAIN_CONTEXTS:
+            return False
+    wrap = getattr(context, "wrap_socket", None)
+    return (
+        is_original(getattr(wrap, "__func__", wrap))
+        and context.sslsocket_class in TLS_SOCKETS
+        and not ssl_.IS_PYOPENSSL
+    )
+
+
+def can_stand_in(kind: Any) -> bool:
+    """Say whether only urllib3's own code would see a stand-in. A hook expects a real context."""
+    return (
+        is_original(kind.connect)
+        and is_original(_stock.ssl_wrap_socket)
+        and is_original(_stock._ssl_wrap_socket_and_match_hostname)
+    )
 
 
 def mend_early_imports(event: object = None) -> None:

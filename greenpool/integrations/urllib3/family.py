@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, cast
-from weakref import WeakSet, WeakValueDictionary
 
 from greenpool.core.connection import Connection
-from greenpool.core.hubs import native_lock, weakly
-from greenpool.core.options import Options, PoolOptions, check_seconds
+from greenpool.core.hubs import weakly
+from greenpool.core.options import PoolOptions, check_seconds
 from greenpool.core.redact import describe_error
-from greenpool.core.stats import Counters, Stats
+from greenpool.core.router import ConnectionPool
+from greenpool.core.stats import Stats
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
 from greenpool.forking import on_fork
@@ -99,8 +99,37 @@ class Lender(URIPool[Berth]):
             token.state.expire("not reusable")
             token._loans.strays.send_home(token, loan)
 
-    def is_busy(self) -> bool:
-        return any(part.awake_on is not None or part.states for part in self._commons.parts)
+
+class _Lenders(ConnectionPool[Berth]):
+    """A router whose pools go by keys, since an origin can have several."""
+
+    def __init__(self, options: PoolOptions) -> None:
+        super().__init__(_BerthMaker(math.inf), **options)
+        self.options = self._options
+
+    def own(self, origin: str, cap: float) -> Lender:
+        """Return a new pool that holds at most ``cap`` connections. The router never keeps it."""
+        with self._lock:
+            return self._make(object(), origin, math.inf, None, max_size=cap)
+
+    def shared(self, origin: str, key: Any, max_idle: float) -> Lender:
+        """Return the one pool for all who give ``key``. It stays while it has connections."""
+        with self._lock:
+            lender = self._known.get(key)
+            if lender is None or lender.closed:
+                review = partial(weakly(self._review_key), key)
+                lender = self._make(key, origin, max_idle, review, idle_timeout=max_idle)
+            return cast(Lender, lender)
+
+    def _review_key(self, key: Any, origin: str) -> None:
+        self._review(key)
+
+    def _make(self, key: Any, origin: str, max_idle: float, review: Any, **changes: Any) -> Lender:
+        # Making a berth takes no time, so it must not time out when the loop was held up.
+        options = replace(self._options, connect_timeout=math.inf, **changes)
+        pool = Lender._routed(origin, origin, _BerthMaker(max_idle), options, self._totals, review)
+        self._known[key] = pool
+        return cast(Lender, pool)
 
 
 class Family:
@@ -115,18 +144,14 @@ class Family:
         self.read_timeout = (
             math.inf if read_timeout is None else check_seconds("read_timeout", read_timeout)
         )
-        self.options = Options.parse(given)
+        self._lenders = _Lenders(given)
+        self.options = self._lenders.options
         if self.options.min_idle or "connect_grace" in given:
             raise ValueError(
                 "min_idle and connect_grace need background connects, and under urllib3 each"
                 " request makes its own: use greenpool.http.Client for those"
             )
         self.closed = False
-        self._all: WeakSet[Lender] = WeakSet()
-        self._shared: WeakValueDictionary[Hashable, Lender] = WeakValueDictionary()
-        #: Shared pools outlive the calls that made them, while they have connections.
-        self._kept: set[Lender] = set()
-        self._totals = Counters()
         self._start_afresh()
         on_fork(self, Family._start_afresh)
 
@@ -136,58 +161,28 @@ class Family:
 
     def pools(self) -> list[URIPool[Any]]:
         """Return every pool. An origin has one for each manager that is using it."""
-        with self._lock:
-            return list(self._all)
+        return self._lenders.pools()
 
     def stats(self) -> Stats:
         """Return the sum over all pools. The counters include pools that are gone."""
-        parts = [part for pool in self.pools() for part in pool._commons.parts]
-        return replace(self._totals.snapshot(parts), borrows=self.borrows)
+        return replace(self._lenders.stats(), borrows=self.borrows)
 
     def describe(self) -> str:
         """Return a readable picture of every pool."""
-        return "\n".join(pool.describe() for pool in self.pools()) or "no origins"
+        return self._lenders.describe()
 
     def retire_all(self) -> None:
         """Replace every connection. Loans run on to their ends."""
-        for pool in self.pools():
-            pool.retire_all()
+        self._lenders.retire_all()
 
     def own_lender(self, origin: str, cap: float) -> Lender:
         """Return a new pool that holds at most ``cap`` connections."""
-        return self._make(origin, math.inf, None, max_size=min(cap, self.options.max_size))
+        return self._lenders.own(origin, min(cap, self.options.max_size))
 
     def shared_lender(self, origin: str, key: Hashable, max_idle: float) -> Lender:
         """Return the one pool for all who give ``key``."""
-        with self._lock:
-            lender = self._shared.get(key)
-            if lender is None or lender.closed:
-                max_idle = min(max_idle, self.options.idle_timeout)
-                review = partial(weakly(self._review), key)
-                lender = self._make(origin, max_idle, review, idle_timeout=max_idle)
-                self._shared[key] = lender
-            return lender
-
-    def _make(
-        self, origin: str, max_idle: float, review: Callable[[str], None] | None, **changes: Any
-    ) -> Lender:
-        # Making a berth takes no time, so it must not time out when the loop was held up.
-        options = replace(self.options, connect_timeout=math.inf, **changes)
-        maker = _BerthMaker(max_idle)
-        pool = Lender._routed(origin, origin, maker, options, self._totals, review)  # type: ignore[arg-type]
-        with self._lock:
-            self._all.add(cast(Lender, pool))
-        return cast(Lender, pool)
-
-    def _review(self, key: Hashable, origin: str) -> None:
-        with self._lock:
-            if (lender := self._shared.get(key)) is not None:
-                busy = lender.is_busy() and not lender.closed
-                (self._kept.add if busy else self._kept.discard)(lender)
+        return self._lenders.shared(origin, key, min(max_idle, self.options.idle_timeout))
 
     def _start_afresh(self) -> None:
-        self._lock = native_lock()
-        self._totals.reset()
-        self._kept.clear()
         #: Counted here, since a pool that is collected takes its latest borrows with it.
         self.borrows = 0

@@ -25,9 +25,9 @@ from urllib3.exceptions import (
 from greenpool.core.errors import BorrowTimeout, PoolClosed, PoolFull
 from greenpool.core.token import Token
 from greenpool.integrations.urllib3.connections import Pooled, pooled_connection_class
-from greenpool.integrations.urllib3.contexts import is_plain, versions
+from greenpool.integrations.urllib3.contexts import can_stand_in, is_plain, versions
 from greenpool.integrations.urllib3.family import Berth, Family, Lender
-from greenpool.integrations.urllib3.sockets import REAL_SOCKETS
+from greenpool.integrations.urllib3.sockets import REAL_SOCKETS, in_blocking_thread, is_unpatched
 from greenpool.wire.messages import IDEMPOTENT
 from greenpool.wire.origins import DEFAULT_PORTS
 
@@ -49,6 +49,8 @@ _logs_in = re.compile(r"authorization: *(?:b['\"])?(?:ntlm|negotiate|kerberos)\b
 
 #: ``urlopen`` works out a request's timeout just before ``_get_conn``, but does not pass it.
 _timeout: ContextVar[Timeout] = ContextVar("timeout")
+#: The last ``_get_conn`` left the stock queue alone, so it must not get a ``None`` in return.
+_bypassed = ContextVar("bypassed", default=False)
 
 
 class Served(_Stock):
@@ -77,6 +79,7 @@ class Served(_Stock):
 
     def _get_conn(self, timeout: float | None = None) -> Any:
         kind = self._connection_class()
+        _bypassed.set(kind is not None)
         if kind is None:
             return super()._get_conn(timeout)
         # Borrowing may yield, and another request may change these meanwhile.
@@ -103,7 +106,7 @@ class Served(_Stock):
         if isinstance(conn, Pooled):
             conn.give_back()
         # After a failure, ``None`` comes back for our connections too, and for none at all.
-        elif conn is not None or self.pool is None or not self.pool.full():
+        elif conn is not None or self.pool is None or not (_bypassed.get() or self.pool.full()):
             super()._put_conn(conn)
 
     def _prepare_proxy(self, conn: Any) -> None:
@@ -169,13 +172,18 @@ class Served(_Stock):
             self._family, self._own, self._shared_idle = Family.everyones, None, 0.0
         if self.pool is None or socket.socket not in REAL_SOCKETS:
             return None
+        if self._family is Family.everyones and in_blocking_thread():
+            return None
         if getattr(self._new_conn, "__globals__", None) is not _STOCK_MODULE:
             return None
-        if self.scheme == "https":
+        kind = pooled_connection_class(self.ConnectionCls)
+        if kind is not None and self.scheme == "https":
+            if not can_stand_in(self.ConnectionCls):
+                return None
             outer = self.proxy_config and self.proxy_config.ssl_context
             if not (is_plain(self.conn_kw.get("ssl_context")) and (not outer or is_plain(outer))):
                 return None
-        return pooled_connection_class(self.ConnectionCls)
+        return kind
 
     def _lender(self, settings: tuple[Any, ...]) -> Lender:
         if self._shared_idle:
@@ -209,7 +217,8 @@ class Served(_Stock):
             raise NewConnectionError(self, str(error)) from error  # type: ignore[arg-type]
         except BorrowTimeout as error:
             if pool_timeout is None:
-                raise ConnectTimeoutError(self, str(error)) from error
+                # Without the pool, which could not be pickled.
+                raise ConnectTimeoutError(None, str(error)) from error
             text = "Pool is empty and a new connection can't be opened due to blocking mode."
             raise EmptyPoolError(self, text) from error
         self._family.borrows += 1
@@ -266,6 +275,7 @@ def serve(pool: Any, family: Family, shared_idle: float = 0.0) -> Any:
         pool._family = family
         pool._shared_idle = shared_idle
         pool.__class__ = kind
-        for idle in filter(None, list(getattr(pool.pool, "queue", ()))):
-            idle.close()
+        if not is_unpatched():  # or else other threads go on using them
+            for idle in filter(None, list(getattr(pool.pool, "queue", ()))):
+                idle.close()
     return pool

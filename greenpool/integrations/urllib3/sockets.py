@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import _socket
 import math
+import socket
+import threading
+from collections.abc import Callable
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import gevent.socket
 import gevent.ssl
-from gevent import get_hub
+from gevent import get_hub, getcurrent
 from gevent.monkey import get_original
+from urllib3.util import connection
 
+from greenpool.integrations.urllib3.hooks import is_original
 from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
 
+_BLOCKING = get_original("socket", "socket")
 #: The two meanings of ``socket.socket``. Any other is a mock, or a detour such as SOCKS.
-REAL_SOCKETS = (gevent.socket.socket, get_original("socket", "socket"))
-_TLS_SOCKETS = (gevent.ssl.SSLSocket, get_original("ssl", "SSLSocket"))
+REAL_SOCKETS = (gevent.socket.socket, _BLOCKING)
+TLS_SOCKETS = (gevent.ssl.SSLSocket, get_original("ssl", "SSLSocket"))
 
 
 class _AnyThread:
@@ -41,9 +48,47 @@ class SSLSocket(_AnyThread, gevent.ssl.SSLSocket):
     """A TLS socket."""
 
 
+def is_unpatched() -> bool:
+    return socket.socket is _BLOCKING
+
+
+def in_blocking_thread() -> bool:
+    """Say whether this is an extra native thread of an unpatched process, outside any greenlet.
+
+    gevent frees neither the descriptors nor the resolver of such a thread's hub when it ends.
+    """
+    return (
+        is_unpatched()
+        and getcurrent().parent is None
+        and threading.current_thread() is not threading.main_thread()
+    )
+
+
+def cooperative(new_conn: Any) -> Callable[[], Any]:
+    """Return urllib3's ``_new_conn``, made to look up and connect through gevent if it would not.
+
+    It is the same code with another ``socket`` module, so its errors and options stay the same.
+    A program that has replaced one of the steps is obeyed instead.
+    """
+    dial: Callable[[], Any] = new_conn
+    if not is_unpatched() or in_blocking_thread() or "connect" in vars(_BLOCKING):
+        return dial
+    function, create = getattr(new_conn, "__func__", None), connection.create_connection
+    if not all(map(is_original, (function, create, socket.getaddrinfo))):
+        return dial
+    module = SimpleNamespace(create_connection=_with_globals(create, socket=gevent.socket))
+    return MethodType(_with_globals(function, connection=module), new_conn.__self__)
+
+
+def _with_globals(function: Any, **names: object) -> FunctionType:
+    return FunctionType(
+        function.__code__, function.__globals__ | names, None, function.__defaults__
+    )
+
+
 def take_over(sock: Any, read_timeout: float, options: Any) -> Any:
     """Return a :class:`Socket` in place of ``sock``, unless that is something exotic."""
-    if not isinstance(sock, REAL_SOCKETS) or isinstance(sock, _TLS_SOCKETS):
+    if not isinstance(sock, REAL_SOCKETS) or isinstance(sock, TLS_SOCKETS):
         return sock
     timeout = sock.gettimeout()
     own = tcp.keep_from_children(Socket(sock.family, _socket.SOCK_STREAM, 0, sock.detach()))

@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import io
+import pickle
 import re
 import socket
 import ssl
@@ -20,7 +21,7 @@ import greenpool
 from tests.recorder import HANG_UP, OK, Recorder, echo, reply
 from tests.servers.content import LARGE_JSON, file_content
 from tests.servers.process import free_port
-from tests.support import ScriptedServer
+from tests.support import ScriptedServer, eventually
 
 
 def kinds(error):
@@ -260,6 +261,60 @@ def test_the_socket_is_where_libraries_look_for_it():
         assert same(case) == (server.address, [urllib3.exceptions.ReadTimeoutError])
 
 
+def test_chunks_can_be_read_one_by_one_as_dockers_sdk_does():
+    def case():
+        taken.clear()
+        raw = pool_for(server).urlopen("GET", "/", preload_content=False)
+        assert raw._fp.chunked
+        while data := raw.read(1):
+            taken.append(data)
+            taken[-1] += raw.read(raw._fp.chunk_left or 0)
+        return taken[:]
+
+    taken = []
+    head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+    steps = [head + b"5\r\nfi", lambda: eventually(lambda: taken), b"rst\r\n1\r\n2\r\n"]
+    with Recorder([*steps, b"5\r\nthird\r\n0\r\n\r\n"]) as server:
+        assert same(case) == [b"first", b"2", b"third"]
+
+
+def test_what_has_arrived_can_be_read_from_the_inner_file_as_sseclient_does():
+    def case():
+        with pool_for(server).urlopen("GET", "/", preload_content=False) as raw:
+            return raw._fp.chunked, raw._fp.code, raw._fp.getcode(), raw._fp.fp.read1(1024)
+
+    with Recorder(b"HTTP/1.1 200 OK\r\n\r\ndata: 1\n\n") as server:
+        assert same(case) == (False, 200, 200, b"data: 1\n\n")
+
+
+@pytest.mark.parametrize("owner", [http.client.HTTPResponse, urllib3.HTTPResponse, None])
+def test_a_replaced_read_is_obeyed(owner, monkeypatch):
+    def shout(target):
+        read = target.read
+        monkeypatch.setattr(target, "read", lambda *args, **named: read(*args, **named).upper())
+
+    def case():
+        response = requests.get(server.url, stream=True)
+        if owner is None:
+            shout(response.raw)
+        return response.content
+
+    if owner is not None:
+        shout(owner)
+    with Recorder() as server:
+        assert same(case) == b"OK"
+
+
+def test_a_replaced_response_constructor_is_obeyed(monkeypatch):
+    def lax(self, **named):
+        construct(self, **named | {"enforce_content_length": False})
+
+    construct = urllib3.HTTPResponse.__init__
+    monkeypatch.setattr(urllib3.HTTPResponse, "__init__", lax)
+    with Recorder([OK[:-1], HANG_UP]) as server:
+        assert same(lambda: requests.get(server.url).content) == b"o"
+
+
 @pytest.mark.parametrize("name", ["plain", "chunked"])
 def test_a_wrapper_around_the_bodys_file_sees_every_read(name):
     class Spy:
@@ -318,6 +373,47 @@ def test_a_refused_connect_has_the_same_error_and_message():
 
     url = f"http://127.0.0.1:{free_port()}"
     assert urllib3.exceptions.NewConnectionError in same(case)[0]
+
+
+def test_a_connect_timeout_can_be_pickled_as_task_queues_do(monkeypatch):
+    def time_out(*args, **named):
+        raise TimeoutError
+
+    def case():
+        with pytest.raises(requests.ConnectTimeout) as caught:
+            requests.get(url, timeout=5)
+        reason = pickle.loads(pickle.dumps(caught.value)).args[0].reason
+        return type(reason), type(reason.args[0]), vars(reason.args[0]).keys(), reason.args[1]
+
+    url = f"http://127.0.0.1:{free_port()}"
+    monkeypatch.setattr(urllib3.util.connection, "create_connection", time_out)
+    assert same(case)[0] is urllib3.exceptions.ConnectTimeoutError
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (urllib3.connection.HTTPSConnection, "connect"),
+        (urllib3.connection, "ssl_wrap_socket"),
+        (urllib3.connection, "_ssl_wrap_socket_and_match_hostname"),
+        (ssl.SSLContext, "wrap_socket"),
+        (None, "wrap_socket"),
+    ],
+)
+def test_a_hook_on_the_handshake_runs_on_stock_code(nginx, certs, monkeypatch, owner, name):
+    def hook(*args, **named):
+        seen.append(type(named.get("ssl_context")))
+        return original(*args, **named)
+
+    def case():
+        seen.clear()
+        urllib3.PoolManager(ssl_context=context).request("GET", nginx.https_h1_url)
+        return seen[:]
+
+    seen, context = [], certs.client_context()
+    original = getattr(owner or context, name)
+    monkeypatch.setattr(owner or context, name, hook)
+    assert len(same(case, served=False)) == 1
 
 
 def test_a_replaced_resolver_is_obeyed(monkeypatch):
