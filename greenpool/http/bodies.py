@@ -127,13 +127,15 @@ def _flatten(form: Any) -> list[tuple[Any, Any]]:
         elif isinstance(value, Mapping):
             raise TypeError(f"{name!r} holds a mapping, which a form cannot: use json")
         else:
-            pairs += [(name, item) for item in value if item is not None]
+            pairs += _flatten((name, item) for item in value)
     return pairs
 
 
 def _multipart(data: Any, files: Any) -> tuple[bytes | Upload, str]:
     if not _is_form(data):
         raise ValueError("with files, data must be a form")
+    if hasattr(files, "read") or (isinstance(files, (list, tuple)) and not _is_form(files)):
+        raise TypeError("each of files needs a field name, as in files={'name': file}")
     parts = [_part(name, None, value) for name, value in _flatten(data)]
     for name, file in files.items() if hasattr(files, "items") else files:
         if isinstance(file, (tuple, list)):
@@ -141,7 +143,8 @@ def _multipart(data: Any, files: Any) -> tuple[bytes | Upload, str]:
                 raise ValueError(
                     f"file {name!r} must be (filename, content), then perhaps a type and headers"
                 )
-            parts.append(_part(name, *file))
+            if file[1] is not None:
+                parts.append(_part(name, *file))
         elif file is not None:
             path = getattr(file, "name", None)
             parts.append(
@@ -183,6 +186,10 @@ def _part(
         field_line(*header)  # urllib3 would write a line break as it is
     filename = None if filename is None else os.fsdecode(filename)
     name = name.decode() if isinstance(name, bytes) else str(name)
-    part = RequestField(name, b"", filename, headers)
+    fields = dict(headers or {})
+    for key in [key for key in fields if key.lower() == "content-type"]:
+        given = fields.pop(key)
+        content_type = content_type or given
+    part = RequestField(name, b"", filename, fields)
     part.make_multipart(content_type=content_type or (filename and guess_content_type(filename)))
     return part.render_headers(), content

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 #: Seconds for the whole call, or as in requests a pair: for a connect, and for the rest.
-Timeout = float | tuple[float, float]
+Timeout = float | tuple[float | None, float | None]
 
 _has_scheme = re.compile(r" *[A-Za-z][-+.\w]*://").match
 _READ_TIMEOUT = 60.0
@@ -96,8 +96,8 @@ class Client:
         proxy: Proxy = None,
         trust_env: bool = True,
         http2: bool | Literal["prior-knowledge"] = False,
-        max_redirects: int = 30,
-        max_header_size: int = MAX_HEADER_SIZE,
+        max_redirects: float = 30,
+        max_header_size: float = MAX_HEADER_SIZE,
         max_body_size: float = 512 * 1024 * 1024,
         **pool_options: Unpack[PoolOptions],
     ) -> None:
@@ -321,6 +321,8 @@ class Client:
                     message = f"more than max_redirects, {self._max_redirects}"
                     raise TooManyRedirects(message, request.origin.key, "redirect")
                 request = request.redirected(response.status_code, location)
+                if set_cookies := response._reply.values("set-cookie"):
+                    request.drop_cookies(set_cookies)
                 response = self._send(request, call, monotonic())
         except RequestError as error:
             error.sent = True
@@ -343,8 +345,8 @@ def _maker(http2: object, **settings: Any) -> Urllib3Maker:
 def _check_timeout(timeout: Timeout) -> tuple[float, float | None]:
     """Return the seconds for the whole call, and for a connect."""
     if isinstance(timeout, (tuple, list)) and len(timeout) == 2:
-        connect, rest = (check_seconds("timeout", part) for part in timeout)
-        return connect + rest, connect
+        connect, rest = (None if t is None else check_seconds("timeout", t) for t in timeout)
+        return (connect or 0.0) + (rest or math.inf), connect
     return float(check_seconds("timeout", timeout)), None
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import ItemsView, Iterable, KeysView, Mapping, ValuesView
 from email.message import Message
 from http.cookiejar import Cookie, CookieJar, CookiePolicy, DefaultCookiePolicy
+from http.cookies import Morsel
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from urllib.request import Request
@@ -289,4 +290,6 @@ def _is_sendable(name: str, value: str) -> bool:
 
 
 def _text(value: object) -> str:
+    if isinstance(value, Morsel):
+        value = value.coded_value
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)

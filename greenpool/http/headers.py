@@ -18,11 +18,12 @@ def merge(lines: Lines, headers: HeaderValues) -> None:
     """Check ``headers`` and put them in ``lines``. In a list of pairs, a name may repeat."""
     if isinstance(headers, (str, bytes)):
         raise TypeError("headers must be a mapping or a list of pairs, not text")
-    seen = set()
+    seen: set[str] = set()
     for name, value in headers.items() if hasattr(headers, "items") else headers:
         key = token(name).lower()
         if value is None:
             lines.pop(key, None)
+            seen.discard(key)
         elif key in seen:
             lines[key] += field_line(name, value)
         else:

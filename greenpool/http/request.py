@@ -12,7 +12,7 @@ from urllib3.util.request import ACCEPT_ENCODING
 from greenpool.http.bodies import Upload, encode_body
 from greenpool.http.errors import TransferError
 from greenpool.http.headers import HeaderValues, Lines, merge
-from greenpool.wire.messages import declared_length, field_line
+from greenpool.wire.messages import declared_length, field_line, split_fields
 from greenpool.wire.origins import Origin, basic_credentials, encode_target, split_url
 
 Auth = tuple[str | bytes, str | bytes]
@@ -84,8 +84,8 @@ class Request:
             lines["authorization"] = field_line("Authorization", credentials_for(auth))
         if files and content_type:
             lines["content-type"] = _multipart_line(lines.get("content-type", ""), content_type)
-        if body is None and self.method in WITH_BODY:
-            body = b""
+        if not body:
+            body = b"" if self.method in WITH_BODY else None
         self.body = body
         self.length = body.length if isinstance(body, Upload) else None
         if "content-length" in lines or "transfer-encoding" in lines:
@@ -133,6 +133,18 @@ class Request:
         if not becomes_get:
             following.body, following.length = self.body, self.length
         return following
+
+    def drop_cookies(self, set_cookies: list[str]) -> None:
+        """Stop sending the caller's values for cookies that a redirect has just set or deleted."""
+        stale = {value.partition("=")[0].strip() for value in set_cookies}
+        given = self.cookies or {}
+        if "cookie" in self.lines:  # which would shut the jar out
+            self.lines = self.lines.copy()
+            text = ";".join(value for _, value in split_fields(self.lines.pop("cookie")))
+            self.fields = "".join(self.lines.values())
+            pairs = (pair.strip().partition("=") for pair in text.split(";"))
+            given = {name: value for name, _, value in pairs if name}
+        self.cookies = {name: value for name, value in given.items() if name not in stale}
 
     def _frame_as_told(self, lines: Lines) -> None:
         """Take framing headers out of ``lines``: the protocol writes its own, to match the body."""

@@ -135,7 +135,7 @@ class Response:
 
     @encoding.setter
     def encoding(self, name: str) -> None:
-        self._encoding = codecs.lookup(name).name
+        self._encoding = codecs.lookup(name).name if name else None
 
     @property
     def text(self) -> str:
@@ -143,9 +143,8 @@ class Response:
 
     def json(self, **options: Any) -> Any:
         """Parse the body with ``json.loads``, which finds a Unicode encoding by itself."""
-        lowered = self._reply.lowered
-        declared = self._encoding or ("charset=" in lowered and "charset=utf-8" not in lowered)
-        legacy = declared and not self.encoding.startswith("utf")
+        declared = self._encoding or "charset" in self._reply.lowered
+        legacy = declared and not self.encoding.startswith(("utf-8", "utf-16", "utf-32"))
         try:
             return json.loads(self.text if legacy else self.content, **options)
         except UnicodeDecodeError as error:
@@ -173,6 +172,8 @@ class Response:
     def iter_content(
         self, chunk_size: int | None = None, *, decode_unicode: Literal[True]
     ) -> Iterator[str]: ...
+    @overload
+    def iter_content(self, chunk_size: int | None, decode_unicode: bool) -> Iterator[Any]: ...
     def iter_content(
         self, chunk_size: int | None = None, decode_unicode: bool = False
     ) -> Iterator[Any]:
@@ -202,7 +203,7 @@ class Response:
     ) -> Iterator[Any]:
         """Give each line as soon as it is whole, without its LF or CRLF. Yields."""
         newline: Any = "\n" if decode_unicode else b"\n"
-        pieces: Any = self.iter_content(chunk_size, decode_unicode)  # type: ignore[call-overload]
+        pieces = self.iter_content(chunk_size, decode_unicode)
         lines = self._split(pieces, delimiter or newline)
         if delimiter:
             return lines

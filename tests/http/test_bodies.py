@@ -195,3 +195,35 @@ def test_a_large_file_is_never_held_in_memory(client, front, argument):
 def test_an_upload_that_is_turned_down_gives_the_reply(client):
     assert client.post("/small-upload", file_content("10m")).status_code == 413
     assert client.get("/").ok
+
+
+def test_a_file_whose_content_is_none_is_left_out(direct, server):
+    direct.post("/", files={"absent": ("a.txt", None), "present": b"1"})
+    assert b"present" in server.last.body
+    assert b"absent" not in server.last.body
+
+
+@pytest.mark.parametrize("name", ["Content-Type", "content-type"])
+def test_a_type_among_a_parts_headers_beats_the_guess(direct, server, name):
+    direct.post("/", files={"f": ("a.txt", b"1", None, {name: "text/csv"})})
+    assert b"Content-Type: text/csv" in server.last.body
+    assert server.last.body.lower().count(b"content-type") == 1
+
+
+def test_nested_lists_repeat_their_name(direct, server):
+    direct.post("/", {"a": [[1, 2], (3,)]})
+    assert server.last.body == b"a=1&a=2&a=3"
+    with pytest.raises(InvalidRequest, match="holds a mapping"):
+        direct.post("/", {"a": [{"b": 1}]})
+
+
+@pytest.mark.parametrize("data", [{}, "", b""])
+def test_a_get_with_empty_data_has_no_body(direct, server, data):
+    direct.get("/", data=data)
+    assert "content-length" not in server.last.headers
+
+
+@pytest.mark.parametrize("files", [io.BytesIO(b"1"), [io.BytesIO(b"1")], ("a.txt", b"1")])
+def test_files_with_no_field_name_are_refused(direct, files):
+    with pytest.raises(InvalidRequest, match="needs a field name"):
+        direct.post("/", files=files)

@@ -366,3 +366,8 @@ def test_every_error_is_of_the_family_and_survives_pickling(kind):
     assert type(error) is kind
     assert isinstance(error, http.RequestError)
     assert str(error) == "http://api.test (body): why"
+
+
+def test_a_header_can_be_removed_and_given_again_in_one_list(direct, server):
+    direct.get("/", headers=[("a", "1"), ("a", None), ("a", "2")])
+    assert server.last.headers.getlist("a") == ["2"]

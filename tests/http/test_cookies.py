@@ -3,12 +3,13 @@
 import pickle
 import time
 from http.cookiejar import DefaultCookiePolicy
+from http.cookies import SimpleCookie
 
 import pytest
 from requests.cookies import RequestsCookieJar
 
 from greenpool.http import Cookies
-from tests.http.support import reply
+from tests.http.support import redirect, reply
 
 
 def setting(*cookies):
@@ -165,3 +166,19 @@ def test_a_policy_can_turn_cookies_off(web):
     web.jar.set_policy(DefaultCookiePolicy(allowed_domains=[]))
     assert web("http://site.test", "after=1") is None
     assert "after" not in web.jar
+
+
+def test_a_simple_cookie_gives_its_values(direct, server):
+    direct.cookies.update(SimpleCookie("a=1; Path=/"))
+    direct.get("/", cookies=SimpleCookie('b="x y"'))
+    assert server.last.headers["cookie"] == 'a=1; b="x y"'
+
+
+@pytest.mark.parametrize(
+    "options", [{"cookies": {"id": "old", "b": "2"}}, {"headers": {"Cookie": "id=old; b=2"}}]
+)
+@pytest.mark.parametrize(("change", "sent"), [("id=new", "id=new; b=2"), ("id=; Max-Age=0", "b=2")])
+def test_a_redirect_can_replace_or_delete_a_calls_own_cookie(direct, server, options, change, sent):
+    server.answer(redirect("/home", headers={"Set-Cookie": change}))
+    direct.get("/login", **options)
+    assert [each.headers["cookie"] for each in server.requests] == ["id=old; b=2", sent]

@@ -265,3 +265,16 @@ def test_the_header_limit_can_be_set(connect, app):
     assert len(connect().get("/app").headers["x-large"]) == 9000
     with pytest.raises(LimitExceeded, match="max_header_size"):
         connect(max_header_size=5000).get("/app")
+
+
+def test_json_follows_the_charset_of_the_content_type_alone(direct, server):
+    headers = {"Content-Type": "application/json; charset=latin-1", "Link": "</a?charset=utf-8>"}
+    server.answer(reply(b'"\xe9"', headers=headers))
+    assert direct.get("/").json() == "é"
+
+
+def test_an_encoding_of_none_goes_back_to_the_declared_one(direct):
+    response = direct.get("/")
+    response.encoding = "utf-16"
+    response.encoding = None
+    assert response.text == "ok"

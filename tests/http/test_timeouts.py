@@ -142,3 +142,12 @@ def test_the_callers_own_timeout_comes_back_unchanged(direct, server, data):
     with pytest.raises(gevent.Timeout) as caught, gevent.Timeout(0.05) as own:
         direct.put("/", data)
     assert caught.value is own
+
+
+@pytest.mark.parametrize(
+    ("pair", "whole"), [((3, None), math.inf), ((None, 30), 30), ((None, None), math.inf)]
+)
+def test_either_half_of_a_pair_can_be_none(direct, pair, whole):
+    direct.timeout = pair
+    assert direct.timeout == whole
+    assert direct.get("/", timeout=pair).ok
