@@ -10,7 +10,7 @@ from typing import Any
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
-from greenpool.wire.channel import READ_SIZE, Channel
+from greenpool.wire.channel import Channel
 from greenpool.wire.errors import BadReply
 from greenpool.wire.messages import Reply, body_too_large, head_too_large
 from greenpool.wire.tidy import tidy
@@ -19,6 +19,7 @@ _find_blank_line = re.compile(rb"\n\r?\n").search
 _BODILESS = frozenset({101, 204, 304})
 _CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 _UNTIL_CLOSE = -1
+_TLS_RECORD = 16 * 1024
 
 
 class HeadReader:
@@ -62,9 +63,11 @@ class HeadReader:
             data = data[end:]
         self._room = self._limit
         self.started = False
-        reply = Http1Reply(channel, status, head, self._keep_alive is True and not self._sloppy)
+        reply = Http1Reply()
+        reply.status = status
+        reply.keep_alive = self._keep_alive is True and not self._sloppy
         rest = data[end:]
-        if reply.begin(method, rest, self._limit):
+        if reply.begin(channel, method, head, rest, self._limit):
             self._parser.feed_data(rest)  # llhttp steps over it, and is ready for the next head
         else:
             self._parser = None
@@ -121,19 +124,22 @@ class Http1Reply(Reply):
 
     __slots__ = ("_channel", "_chunks", "_left", "keep_alive")
 
-    def __init__(self, channel: Channel, status: int, head: bytes, keep_alive: bool) -> None:
-        self._channel = channel
-        self.status = status
-        self.head = text = head.decode("latin-1")
-        self.lowered = text.lower()
-        self.trailers = ""
-        #: Nothing so far stands against using the connection again.
-        self.keep_alive = keep_alive
-        self._chunks: _Chunks | None = None
+    #: Nothing so far stands against using the connection again.
+    keep_alive: bool
 
-    def begin(self, method: str, data: bytes, max_trailer_size: int) -> bool:
-        """Settle the framing and take the first ``data``. True: that was exactly the body."""
-        lowered, status = self.lowered, self.status
+    def begin(
+        self, channel: Channel, method: str, head: bytes, data: bytes, max_trailer_size: int
+    ) -> bool:
+        """Settle the framing and take the first ``data``. True: that was exactly the body.
+
+        It stands in for ``__init__``, which costs more to call.
+        """
+        self._channel = channel
+        self.head = text = head.decode("latin-1")
+        self.lowered = lowered = text.lower()
+        self.trailers = ""
+        self._chunks: _Chunks | None = None
+        status = self.status
         start = lowered.find("\ncontent-length:") + 16
         try:
             length = (
@@ -159,7 +165,7 @@ class Http1Reply(Reply):
         if len(named) > 1 and set(codings.split(",")) == {"chunked"}:  # a proxy repeated it
             codings, self.keep_alive = "chunked", False
         if codings == "chunked":
-            self._chunks = _Chunks(self.pieces, max_trailer_size, sloppy=not self.keep_alive)
+            self._chunks = _Chunks(self.pieces, max_trailer_size)
             self.keep_alive &= not lowered.startswith("http/1.0")
         elif codings not in ("", "identity"):
             raise BadReply(f"unsupported Transfer-Encoding: {codings[:80]!r}")
@@ -205,7 +211,7 @@ class Http1Reply(Reply):
         size = sum(map(len, self.pieces)) + self._left
         if size > limit:
             raise body_too_large(limit)
-        if not READ_SIZE < self._left < 1 << 30:  # too little to gain, or too much to trust
+        if not _TLS_RECORD < self._left < 1 << 30:  # too little to gain, or too much to trust
             return super()._gather(limit, deadline)
         self._channel.deadline = deadline
         # Only a buffered reader can fill a new ``bytes`` in place, with no copy and no zeroing.
@@ -242,7 +248,7 @@ class _Filler(io.RawIOBase):
 class _Chunks:
     """Decodes one chunked body into ``pieces``."""
 
-    def __init__(self, pieces: list[bytes], limit: int, *, sloppy: bool) -> None:
+    def __init__(self, pieces: list[bytes], limit: int) -> None:
         self._pieces = pieces
         self._limit = limit
         self._overhead = 0
@@ -251,8 +257,10 @@ class _Chunks:
         self.on_body = pieces.append
         self.on_chunk_complete = partial(pieces.append, b"")
         self._parser = HttpResponseParser(self)
+        # Bare line feeds stay errors: told to allow them, llhttp can take a chunk's first byte
+        # for the end of its size line.
         self._parser.set_dangerous_leniencies(
-            lenient_spaces_after_chunk_size=True, lenient_optional_cr_before_lf=sloppy
+            lenient_spaces_after_chunk_size=True, lenient_chunked_length=True
         )
         self._parser.feed_data(_CHUNKED_HEAD)
         self.trailers.clear()
@@ -288,6 +296,7 @@ class _Chunks:
             raise BadReply("a reply that nobody asked for")
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        self.surplus |= name.lower() == b"content-length"  # framing in a trailer is suspect
         self.trailers.append(f"{name.decode('latin-1')}: {value.decode('latin-1')}\r\n")
 
     def on_message_complete(self) -> None:
