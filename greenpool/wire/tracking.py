@@ -78,6 +78,10 @@ class TrackedSocket(socket):
         self.activity.unfinished += 1
         super().shutdown(how)
 
+    def dup(self) -> Any:
+        self.activity.unfinished += 1  # what is done through the copy cannot be seen
+        return super().dup()
+
 
 def track_io(kind: type[TrackedSocket], base: type[socket]) -> None:
     """Give ``kind`` a tracked version of each I/O method that ``base`` has."""

@@ -258,6 +258,12 @@ class TestReuse:
             spoil(sock)
         assert int(client_id(pool)) > int(first)
 
+    def test_a_duplicated_socket_is_retired_at_once(self, open_pool):
+        pool = open_pool()
+        with pool.connection() as sock, sock.dup() as copy:
+            copy.sendall(b"PING\r\n")
+        assert pool.stats().size == 0
+
     def test_a_half_closed_socket_is_retired_at_once(self, open_pool):
         pool = open_pool()
         with pool.connection() as sock:
