@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import _socket
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 from gevent import get_hub
 
 from greenpool.core.connection import Connection
 from greenpool.core.hubs import has_ended, post, weakly
 from greenpool.makers.http1 import Urllib3Maker
-from greenpool.makers.http_base import HTTPLoan
+from greenpool.makers.http_base import HTTPLoan, Proxy
 from greenpool.wire import tcp
 from greenpool.wire.dial import tunnel
 from greenpool.wire.http2.exchange import Http2, RequestHeads
 from greenpool.wire.http2.session import Session
 from greenpool.wire.origins import Origin, origin_of
+from greenpool.wire.tls import Cert, Verify
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _Settings(TypedDict, total=False):
+    verify: Verify
+    cert: Cert | None
+    proxy: Proxy
+    read_timeout: float
+    max_header_size: int
 
 
 class Http2Stream(HTTPLoan):
@@ -99,7 +111,7 @@ class Http2Maker(Urllib3Maker):
 
     multiplexed = True
 
-    def __init__(self, *, prior_knowledge: bool = True, **settings: Any) -> None:
+    def __init__(self, *, prior_knowledge: bool = True, **settings: Unpack[_Settings]) -> None:
         super().__init__(**settings)
         self._prior_knowledge = prior_knowledge
 
