@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from http.client import ResponseNotReady
-from typing import Any
+from typing import Any, cast
 
 from urllib3 import HTTPResponse
 from urllib3.util import SKIP_HEADER
@@ -46,14 +46,14 @@ class HTTPMaker:
         cert: Cert | None = None,
         proxy: Proxy = None,
         read_timeout: float = 60,
-        max_header_size: int = MAX_HEADER_SIZE,
+        max_header_size: int | float = MAX_HEADER_SIZE,
     ) -> None:
         check_count("max_header_size", max_header_size, least=1)
         self._tls = TLSSettings(verify, cert)
         self._proxy_tls = self._tls if cert is None else TLSSettings(verify)
         self._proxy = proxy
         self._read_timeout = check_seconds("read_timeout", read_timeout)
-        self._max_header_size = max_header_size
+        self._max_header_size = cast(int, max_header_size)
         if not callable(proxy):
             _parse_proxy(proxy)
 
@@ -92,6 +92,7 @@ class HTTPLoan:
     exchange: Exchange
     #: Seconds that each read may take, for this loan. ``None`` is no limit.
     timeout: Any
+    close: Callable[[], None]
     _host_field: str
     _reply_options: dict[str, Any] | None = None
 

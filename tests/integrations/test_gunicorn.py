@@ -123,6 +123,14 @@ class Load:
             self.served.append(path)
 
 
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("flags", [[], ["--preload"]], ids=["plain", "preload"])
 def test_two_workers_serve_through_a_reload_and_a_stop(flags):
     def metrics_are_right():
@@ -142,12 +150,15 @@ def test_two_workers_serve_through_a_reload_and_a_stop(flags):
         return not wrong or gevent.sleep(0.1)
 
     def full_pools():
+        """Any other may have a connection that it never used, which the upstream cannot place."""
         return sum(len(connections) >= MAX_SIZE for connections in upstream.by_worker.values())
 
     def load_until(workers):
         eventually(lambda: len(load.failed) > 9 or full_pools() == workers * len(POOLS), 40)
         load.stop()
-        # gunicorn itself drops a connection that it accepts as it closes its listener.
+        # gunicorn itself drops a connection that it accepts as it closes its listener, so no
+        # scrape may meet an old worker.
+        eventually(lambda: not any(map(is_running, retired)), 40)
         assert len(load.failed) <= server.log().count("listener.getsockname()"), server.log()
         try:
             eventually(metrics_are_right, 20)

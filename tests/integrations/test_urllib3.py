@@ -140,6 +140,26 @@ def test_native_threads_share_a_manager_under_its_cap(nginx):
             assert data == (b"/echo-uri/%d" % number if number % 10 else file_content("64k"))
 
 
+@pytest.mark.parametrize(
+    "manager",
+    [
+        "greenpool.patch_urllib3() and urllib3.PoolManager()",
+        "greenpool.integrations.urllib3.PoolManager()",
+        "greenpool.integrations.requests.Adapter().poolmanager",
+    ],
+    ids=["patch", "manager", "adapter"],
+)
+def test_a_manager_from_before_gevent_patched_makes_one_pool_for_a_burst(manager):
+    script = f"""
+        import gevent.monkey, greenpool.integrations.requests, urllib3
+        manager = {manager}
+        gevent.monkey.patch_all()
+        jobs = [gevent.spawn(manager.connection_from_url, "http://localhost") for _ in range(5)]
+        print(len({{job.get() for job in jobs}}))
+    """
+    assert run_python(script).split() == ["1"]
+
+
 STEPS = {
     "gevent": "from gevent import monkey; monkey.patch_all()",
     "import": "import requests, urllib3; session = requests.Session()",

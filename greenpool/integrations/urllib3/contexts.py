@@ -5,7 +5,6 @@ from __future__ import annotations
 import _ssl
 import os
 import ssl
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -17,6 +16,7 @@ import urllib3.connection
 from urllib3.exceptions import SSLError
 from urllib3.util import ssl_
 
+from greenpool.integrations.urllib3.early_imports import mend_early_imports
 from greenpool.integrations.urllib3.hooks import is_original
 from greenpool.integrations.urllib3.sockets import TLS_SOCKETS, SSLSocket
 from greenpool.wire.dial import CooperativeContext
@@ -54,17 +54,6 @@ def can_stand_in(kind: Any) -> bool:
         and is_original(_stock.ssl_wrap_socket)
         and is_original(_stock._ssl_wrap_socket_and_match_hostname)
     )
-
-
-def mend_early_imports(event: object = None) -> None:
-    """Give modules that were imported before gevent patched ``ssl`` the patched context class.
-
-    The setters of the old one recurse without end.
-    """
-    for name in ("urllib3.util.ssl_", "botocore.httpsession"):
-        module: Any = sys.modules.get(name)
-        if getattr(module, "SSLContext", None) is ANY_CONTEXT:
-            module.SSLContext = ssl.SSLContext
 
 
 def versions(*paths: Any) -> tuple[object, ...]:

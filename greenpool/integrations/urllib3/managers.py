@@ -10,6 +10,7 @@ import urllib3
 from urllib3.poolmanager import key_fn_by_scheme
 
 from greenpool.core.stats import Stats
+from greenpool.integrations.urllib3.early_imports import mend_early_imports
 from greenpool.integrations.urllib3.family import DropInOptions, Family
 from greenpool.integrations.urllib3.pools import serve
 
@@ -32,6 +33,7 @@ def serve_manager(manager: Any, family: Family, shared_idle: float = 0.0) -> Non
 
 
 def _make_pool(kind: type, family: Family, shared_idle: float, /, *args: Any, **kwargs: Any) -> Any:
+    mend_early_imports()
     return serve(kind(*args, **kwargs), family, shared_idle)
 
 
@@ -79,6 +81,7 @@ class PoolManager(urllib3.PoolManager):
         return self.family.stats()
 
     def _new_pool(self, *args: Any, **kwargs: Any) -> Any:
+        mend_early_imports()
         return serve(super()._new_pool(*args, **kwargs), self.family)
 
 

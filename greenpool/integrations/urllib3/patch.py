@@ -11,7 +11,7 @@ import gevent.events
 from urllib3 import HTTPConnectionPool, PoolManager
 
 from greenpool.core.options import check_seconds
-from greenpool.integrations.urllib3.contexts import mend_early_imports
+from greenpool.integrations.urllib3.early_imports import mend_early_imports
 from greenpool.integrations.urllib3.family import DropInOptions, Family
 from greenpool.integrations.urllib3.managers import remembering_keys
 from greenpool.integrations.urllib3.pools import Served, serve
