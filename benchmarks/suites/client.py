@@ -167,7 +167,7 @@ def _drain(response):
     return size
 
 
-def uploads(plain):
+def uploads(plain, secure):
     json_type = {"Content-Type": "application/json"}
 
     def document(n):
@@ -201,6 +201,7 @@ def uploads(plain):
     megabyte = file_content("1m")
     blocks = [megabyte[start : start + 65536] for start in range(0, MIB, 65536)]
     yield plain.submit("1 MiB upload, bytes", lambda: megabyte, len(megabyte), 300)
+    yield secure.submit("1 MiB upload, bytes, TLS", lambda: megabyte, len(megabyte), 300)
     yield plain.submit("1 MiB upload, file", lambda: io.BytesIO(megabyte), len(megabyte), 300)
     yield plain.race(
         "1 MiB upload, iterator",
@@ -346,9 +347,10 @@ def run():
     with Certificates() as certs, Nginx(certs) as nginx:
         yield from memory(nginx)  # first, before other rows leave free memory to hide in
         plain = Contenders(nginx.url, certs.ca)
-        yield from downloads(plain, Contenders(nginx.https_h1_url, certs.ca))
+        secure = Contenders(nginx.https_h1_url, certs.ca)
+        yield from downloads(plain, secure)
         for greenlets in (1, 1000):
             each = Contenders(nginx.url, certs.ca, greenlets)
             yield each.fetch(f"small GET, {greenlets} at once", "/items", SMALL_BODY, 3000, 1)
-        yield from uploads(plain)
+        yield from uploads(plain, secure)
         yield from features(nginx, plain, certs.ca)

@@ -25,6 +25,8 @@ READ_SIZE = 96 * 1024
 
 #: libuv has no shorter timer.
 _TICK = 0.001
+#: TLS sends each 16 KiB record as a packet of its own. From this size, gathering them pays.
+_CORK_SIZE = 48 * 1024
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _TLS_ENDED = (ssl.SSLEOFError, ssl.SSLZeroReturnError)
@@ -123,7 +125,10 @@ class Channel:
     def send_nowait(self, data: bytes | memoryview) -> int:
         """Send what the socket takes now. After a 0, the same data must be offered again."""
         try:
-            return self._send(data)
+            if self._pending is None or len(data) < _CORK_SIZE:
+                return self._send(data)
+            with tcp.corked(self.sock):
+                return self._send(data)
         except _WOULD_BLOCK:
             return 0
 

@@ -8,7 +8,8 @@ import math
 import os
 import select
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -135,6 +136,16 @@ def set_user_timeout(sock: Any, seconds: float) -> None:
     """Bound how long sent data may go unacknowledged. Beyond 24 days, the system decides."""
     milliseconds = math.ceil(max(seconds, 1) * 1000) if seconds < 2_000_000 else 0
     _set_tcp_option(sock, "TCP_USER_TIMEOUT", milliseconds)
+
+
+@contextmanager
+def corked(sock: Any) -> Iterator[None]:
+    """Have the kernel gather what is sent meanwhile into full packets, where it can."""
+    _set_tcp_option(sock, "TCP_CORK", 1)
+    try:
+        yield
+    finally:
+        _set_tcp_option(sock, "TCP_CORK", 0)
 
 
 def _set_tcp_option(sock: Any, name: str, value: int) -> None:

@@ -68,3 +68,15 @@ def test_closing_fails_a_waiting_reader_and_all_later_use(pair):
     for use in (channel.recv, channel.wait, lambda: channel.send_nowait(b"x")):
         with pytest.raises(OSError, match="closed"):
             use()
+
+
+def test_a_large_tls_write_leaves_nothing_held_back_in_the_kernel(nginx, certs):
+    plain = socket.create_connection((nginx.host, nginx.https_h1_port))
+    with certs.client_context().wrap_socket(plain, server_hostname=nginx.host) as sock:
+        head = b"POST /upload HTTP/1.1\r\nHost: a\r\nContent-Length: 100000\r\n\r\n"
+        channel = Channel(sock, 30.0)
+        while not channel.send_nowait(head + bytes(100_000)):
+            channel.wait_to_send(or_read=False)
+        if hasattr(socket, "TCP_CORK"):
+            assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CORK) == 0
+        assert channel.recv().startswith(b"HTTP/1.1 200")

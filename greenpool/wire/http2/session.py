@@ -21,7 +21,7 @@ from greenpool.wire.http2.uploads import Uploads
 #: The most streams on one connection, whatever the server allows.
 MAX_STREAMS = 1000
 #: Request bodies are framed only while less than this is waiting for the socket.
-_SEND_BUFFER = 128 * 1024
+_SEND_BUFFER = 256 * 1024
 _SETTINGS_FRAME = b"\x04"
 
 

@@ -9,8 +9,8 @@ from greenpool.wire.http2.flow import Flow
 from greenpool.wire.http2.machine import Machine
 
 #: The most that one body sends before the next has its turn. With its frames' heads it fits
-#: in eight TLS records: a few bytes more would cost a ninth, and a system call.
-_TURN = 8 * (16 * 1024 - 9)
+#: in sixteen TLS records: a few bytes more would cost another, and a system call.
+_TURN = 16 * (16 * 1024 - 9)
 
 
 class Uploads:
