@@ -26,6 +26,7 @@ class Settings:
 
 
 settings = Settings()
+_started = 0.0
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,14 @@ def concurrently(greenlets: int, total: int, operation: Callable[[int], object])
     return total
 
 
-def _microseconds_per_operation(contender: Contender) -> float:
+def restart_clock() -> None:
+    """Call this from a contender to leave out what it has done so far, such as connecting."""
+    global _started
     gc.collect()  # Nobody pays for another's garbage.
-    start = time.process_time()
+    _started = time.process_time()
+
+
+def _microseconds_per_operation(contender: Contender) -> float:
+    restart_clock()
     operations = contender()
-    return (time.process_time() - start) * 1e6 / operations
+    return (time.process_time() - _started) * 1e6 / operations

@@ -7,7 +7,7 @@ import requests
 import urllib3
 
 import greenpool
-from benchmarks.harness import compare
+from benchmarks.harness import compare, concurrently, restart_clock
 from benchmarks.suites.client import GREENLETS, batch, varied_paths
 from tests.servers import Certificates, Nginx
 from tests.servers.content import LARGE_JSON, SMALL_BODY, file_content
@@ -19,10 +19,13 @@ def race(work, make, expected, total, target=1, greenlets=GREENLETS):
     """``make()`` gives a call. Each side gets its own, and ours runs with the patch in place."""
 
     def contender(patched):
-        # Undoing the patch closes its connections, so each batch starts cold on both sides.
+        # Undoing the patch closes its connections, so both sides connect before each batch.
         def run():
             with greenpool.patch_urllib3() if patched else nullcontext():
-                return batch(make(), expected, total, greenlets)()
+                call = make()
+                concurrently(greenlets, greenlets, call)
+                restart_clock()
+                return batch(call, expected, total, greenlets)()
 
         return run
 
