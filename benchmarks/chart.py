@@ -19,7 +19,7 @@ def draw(rows: list[Row], path: Path) -> None:
     axes = figure.subplots()
     for place, row in enumerate(compared):
         assert row.ratio is not None
-        colour = MISSED if row.met is False else MET
+        colour = MET if row.ratio >= (row.target or 1) else MISSED
         axes.barh(place, row.ratio - 1, left=1, height=0.7, color=colour)
         end = max(row.ratio, row.target or 1, 1)
         axes.text(end * 1.03, place, f"{row.ratio:.2f}x {row.peer}", va="center", fontsize=7)
@@ -32,5 +32,6 @@ def draw(rows: list[Row], path: Path) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(0.4, 3 * max(row.ratio or 1 for row in compared))
     axes.axvline(1, color="black", linewidth=0.5)
-    axes.set_title("Peer's CPU time over greenpool's. A tick is a target; red is a miss.", size=9)
+    title = "Peer's CPU time over greenpool's. A tick is a target; red is a miss or a loss."
+    axes.set_title(title, size=9)
     figure.savefig(path, dpi=110)
