@@ -12,9 +12,9 @@ from greenpool.wire.http1_reply import HeadReader, Http1Reply
 from greenpool.wire.messages import EARLY_LIMIT, Body, answered_too_much, measured
 
 #: Up to this size, copying a body onto its head is cheaper than a second system call.
-_JOIN_LIMIT = 64 * 1024
+JOIN_LIMIT = 64 * 1024
 
-_PEER_GONE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+PEER_GONE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _asks_to_close = re.compile(r"^connection:.*\bclose\b", re.IGNORECASE | re.MULTILINE).search
 _promises_to_stay = re.compile(r"\n(?:proxy-)?connection:.*\bkeep-alive\b").search
 
@@ -75,7 +75,7 @@ class Http1:
             whole = self.write(self.begin(method, target, fields, deadline))
         elif type(body) is bytes:
             head = self.begin(method, target, f"{fields}Content-Length: {len(body)}\r\n", deadline)
-            small = len(body) <= _JOIN_LIMIT
+            small = len(body) <= JOIN_LIMIT
             whole = self.write(head + body) if small else self.write(head) and self.write(body)
         else:
             framing = (
@@ -113,7 +113,7 @@ class Http1:
                     data = memoryview(data)[count:]
                 elif not self._wait_for_room():
                     return False
-        except _PEER_GONE:
+        except PEER_GONE:
             return False
         return True
 

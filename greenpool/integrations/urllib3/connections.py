@@ -34,7 +34,7 @@ from greenpool.integrations.urllib3.sockets import (
 from greenpool.makers.http_base import as_bytes
 from greenpool.wire import tcp
 from greenpool.wire.errors import BadReply, NoReply, TooLarge
-from greenpool.wire.http1 import Http1
+from greenpool.wire.http1 import JOIN_LIMIT, Http1
 from greenpool.wire.messages import MAX_HEADER_SIZE, field_line
 
 if TYPE_CHECKING:
@@ -50,8 +50,6 @@ _KNOWN = {
 }
 _USER_AGENT = f"User-Agent: python-urllib3/{urllib3.__version__}\r\n"  # type: ignore[attr-defined]
 _PLAIN_METHODS = frozenset({"GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS"})
-#: Up to this size, copying a body onto its head is cheaper than a second system call.
-_JOIN_LIMIT = 64 * 1024
 
 _is_plain_target = re.compile(r"/[\x21-\x7e]*").fullmatch
 _find_special = re.compile(r"\n(?:transfer-encoding|expect|upgrade):").search
@@ -234,7 +232,7 @@ class Pooled(_Stock):
             self.sock.settimeout(self.timeout)
         channel.heard = []
         head = exchange.begin(method, url, fields, math.inf)
-        if data is None or (type(data) is bytes and len(data) <= _JOIN_LIMIT):
+        if data is None or (type(data) is bytes and len(data) <= JOIN_LIMIT):
             whole = exchange.write(head + data if data else head)
         else:
             chunks = body_to_chunks(data, method, self.blocksize).chunks or ()

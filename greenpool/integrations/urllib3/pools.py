@@ -6,7 +6,6 @@ import http.client
 import math
 import re
 import socket
-import ssl
 from contextvars import ContextVar
 from copy import copy
 from functools import cache
@@ -28,6 +27,7 @@ from greenpool.integrations.urllib3.connections import Pooled, pooled_connection
 from greenpool.integrations.urllib3.contexts import can_stand_in, is_plain, versions
 from greenpool.integrations.urllib3.family import Berth, Family, Lender
 from greenpool.integrations.urllib3.sockets import REAL_SOCKETS, in_blocking_thread, is_unpatched
+from greenpool.wire.http1 import PEER_GONE
 from greenpool.wire.messages import IDEMPOTENT
 from greenpool.wire.origins import DEFAULT_PORTS
 
@@ -40,7 +40,6 @@ else:
 _SEAMS = frozenset({"_get_conn", "_put_conn", "_new_conn", "_make_request", "QueueCls"})
 #: What requests and botocore change on a pool before each request. The files come first.
 _MUTABLE = ("ca_certs", "ca_cert_dir", "cert_file", "key_file", "cert_reqs")
-_STALE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
 _STOCK_MODULE = vars(connectionpool)
 
@@ -140,7 +139,7 @@ class Served(_Stock):
         elif method in IDEMPOTENT and (body is None or isinstance(body, (bytes, str))):
             try:
                 response = super()._make_request(conn, method, url, **kwargs)
-            except _STALE:
+            except PEER_GONE:
                 pass
             else:
                 if response.status != http.client.REQUEST_TIMEOUT:  # some servers' goodbye
