@@ -6,6 +6,8 @@
 Twenty greenlets query through a FaultProxy, which goes silent and then heals. Connections that
 were open or opening in between never answer again, as when a firewall has forgotten them. A pool
 with one unbounded read stays dead after that. The only statement that is sent is a SELECT.
+
+It needs the ``psycopg`` or the ``pymysql`` extra.
 """
 
 import argparse

@@ -6,6 +6,8 @@
 ``/new/PATH`` fetches ``PATH`` from the upstream with greenpool's client, ``/legacy/PATH`` does the
 same with requests, and ``/metrics`` adds up all the workers. ``--preload`` needs no hooks: each
 worker starts with empty pools of its own.
+
+It needs gunicorn, Flask, and the ``requests`` and ``prometheus`` extras.
 """
 
 import os

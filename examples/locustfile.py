@@ -2,7 +2,7 @@
 
     locust -f examples/locustfile.py --host http://127.0.0.1:8000 --headless -u 50 -r 50 -t 30s
 
-Add ``--processes 4`` to use four cores.
+Add ``--processes 4`` to use four cores. It needs the ``locust`` extra.
 """
 
 import random
