@@ -1,4 +1,4 @@
-"""Thin adapters for other libraries. Each needs the optional extra of the same name."""
+"""Thin adapters for other libraries. Each but urllib3's needs the extra of the same name."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,7 @@
 """Reads and writes on a socket, under a deadline.
 
-This module alone reaches inside gevent's sockets. Going straight to the non-blocking socket and
-its watchers saves a third of a small exchange, and lets one wait cover reading and writing.
+This module reaches inside gevent's sockets. Going straight to the non-blocking socket and its
+watchers saves a third of a small exchange, and lets one wait cover reading and writing.
 """
 
 from __future__ import annotations
