@@ -1,5 +1,6 @@
 import os
 import pkgutil
+import socket
 import traceback
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "allow_hub_errors: the test lets an exception reach the hub's error handler"
     )
+    config.addinivalue_line("markers", "linux: the test needs Linux's TCP options")
     for name in list(os.environ):
         if name in CA_VARIABLES or name.upper().endswith("_PROXY"):
             del os.environ[name]
@@ -52,6 +54,9 @@ def pytest_collection_modifyitems(items):
     # A file named on the command line is collected whatever pytest_ignore_collect says.
     if any(needs_patching(item.path) for item in items):
         raise pytest.UsageError(HOW_TO_PATCH)
+    for item in items:
+        if item.get_closest_marker("linux") and not hasattr(socket, "TCP_USER_TIMEOUT"):
+            item.add_marker(pytest.mark.skip(reason="needs Linux's TCP"))
 
 
 def needs_patching(path):

@@ -37,7 +37,7 @@ def test_an_end_or_data_behind_the_tickets_does(protocol, tls_server, pool_to, f
     assert protocol.call(pool) != first
 
 
-@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux's TCP")
+@pytest.mark.linux
 def test_by_default_the_kernel_gives_up_on_a_peer_within_a_minute(protocol, server, pool_to):
     with pool_to(server.uri).connection() as raw:
         sock = protocol.socket_of(raw)
@@ -107,9 +107,11 @@ def black_hole():
     return json.loads(run_python(BLACK_HOLE, *programs))
 
 
+@pytest.mark.linux
 def test_an_idle_connection_whose_packets_vanish_is_closed(black_hole, protocol_name):
     assert black_hole[f"{protocol_name} idle"] == 1
 
 
+@pytest.mark.linux
 def test_data_that_is_never_acknowledged_ends_its_connection(black_hole, protocol_name):
     assert black_hole[f"{protocol_name} unacknowledged"] == errno.ETIMEDOUT

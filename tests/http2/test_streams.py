@@ -106,6 +106,7 @@ def test_a_reply_that_came_while_the_hub_was_held_up_beats_the_timeout(server, s
         assert job.get().status == 204
 
 
+@pytest.mark.linux
 def test_the_kernel_is_as_patient_as_the_most_patient_stream(server):
     pool = URIPool(server.url, Http2Maker(read_timeout=20))
     with pool, pool.borrow() as token, pool.connection() as hasty:

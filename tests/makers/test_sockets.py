@@ -12,8 +12,6 @@ from greenpool import ConnectError, ConnectionPool, ConnectTimeout, URIPool
 from greenpool.makers import SocketMaker
 from tests.support import ScriptedServer, eventually, open_descriptors
 
-linux = pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux's TCP")
-
 
 def command(sock, text):
     """Send Redis an inline command, and return its one-line or bulk reply."""
@@ -308,7 +306,7 @@ class TestTimeouts:
         with open_pool(read_timeout=0.2).connection() as sock, pytest.raises(TimeoutError):
             command(sock, "BLPOP nothing 30")
 
-    @linux
+    @pytest.mark.linux
     @plain_and_tls
     @pytest.mark.parametrize(("asked", "kernel"), [(600, 600), (None, 0), (math.inf, 0), (5, 60)])
     def test_a_loan_may_change_them_and_restore_puts_them_back(self, open_pool, asked, kernel):
@@ -334,7 +332,7 @@ class TestUnix:
             URIPool(f"unix://{tmp_path}/none", SocketMaker()).borrow()
         assert isinstance(caught.value.__cause__, FileNotFoundError)
 
-    @linux
+    @pytest.mark.linux
     def test_a_full_backlog_is_waited_out_without_spinning(self, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
         with socket.socket(socket.AF_UNIX) as listener:

@@ -101,7 +101,7 @@ def test_a_rollback_that_hangs_is_given_up(driver, make_pool, network):
     assert pool.stats().size == 0
 
 
-@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="Linux only")
+@pytest.mark.linux
 def test_the_kernel_watches_for_a_dead_peer_as_long_as_the_read_timeout(make_pool):
     pool = make_pool(read_timeout=20)
     with pool.borrow() as token, socket.socket(fileno=os.dup(token.connection.fileno())) as sock:
