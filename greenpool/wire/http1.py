@@ -15,7 +15,7 @@ from greenpool.wire.messages import EARLY_LIMIT, Body, answered_too_much, measur
 JOIN_LIMIT = 64 * 1024
 
 PEER_GONE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
-_asks_to_close = re.compile(r"^connection:.*\bclose\b", re.IGNORECASE | re.MULTILINE).search
+asks_to_close = re.compile(r"^connection:.*\bclose\b", re.IGNORECASE | re.MULTILINE).search
 _promises_to_stay = re.compile(r"\n(?:proxy-)?connection:.*\bkeep-alive\b").search
 
 
@@ -87,7 +87,7 @@ class Http1:
                 pieces = (b"".join((b"%x\r\n" % len(piece), piece, b"\r\n")) for piece in pieces)
             whole = self.write(head) and all(map(self._write_in_time, pieces))
             whole = whole and (length is not None or self.write(b"0\r\n\r\n"))
-        self.sent = whole and not ("lose" in fields and _asks_to_close(fields))
+        self.sent = whole and not ("lose" in fields and asks_to_close(fields))
 
     def begin(self, method: str, target: str, fields: str, deadline: float) -> bytes:
         """Start an exchange whose fields include its framing, and return the head to write."""

@@ -34,7 +34,7 @@ from greenpool.integrations.urllib3.sockets import (
 from greenpool.makers.http_base import as_bytes
 from greenpool.wire import tcp
 from greenpool.wire.errors import BadReply, NoReply, TooLarge
-from greenpool.wire.http1 import JOIN_LIMIT, Http1
+from greenpool.wire.http1 import JOIN_LIMIT, Http1, asks_to_close
 from greenpool.wire.messages import MAX_HEADER_SIZE, field_line
 
 if TYPE_CHECKING:
@@ -237,7 +237,7 @@ class Pooled(_Stock):
         else:
             chunks = body_to_chunks(data, method, self.blocksize).chunks or ()
             whole = _write_all(exchange, head, chunks, fields)
-        exchange.sent = whole and not ("lose" in fields and "\nconnection: close" in fields.lower())
+        exchange.sent = whole and not ("lose" in fields and asks_to_close(fields))
         options["request_method"] = method
         options["request_url"] = url
         self._asked = options

@@ -337,3 +337,11 @@ def test_one_requests_laxity_never_reaches_another_on_the_same_pool(patch, nginx
     run_all([gevent.spawn(call) for call in (verified, unverified) * 3])
     unverified()
     verified()
+
+
+@pytest.mark.parametrize("value", ["close", "Close", "TE, close"])
+def test_a_connection_that_was_asked_to_close_is_not_used_again(patch, value):
+    with Recorder() as server:
+        pool = capped(server.url, headers={"Connection": value})
+        assert [pool.request("GET", "/").data for _ in range(2)] == [b"ok", b"ok"]
+        assert server.connections == [1, 2]
