@@ -37,7 +37,7 @@ Timeout = float | tuple[float | None, float | None]
 _has_scheme = re.compile(r" *[A-Za-z][-+.\w]*://").match
 _READ_TIMEOUT = 60.0
 _METHODS = frozenset({"GET", "HEAD", "OPTIONS", "DELETE", *WITH_BODY})
-_DEFAULT_HEADERS = {"User-Agent": USER_AGENT, "Accept": "*/*", "Accept-Encoding": ACCEPT_ENCODING}
+DEFAULT_HEADERS = {"User-Agent": USER_AGENT, "Accept": "*/*", "Accept-Encoding": ACCEPT_ENCODING}
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -106,7 +106,7 @@ class Client:
         self.base_url = base_url
         self.auth = auth
         self.timeout = timeout
-        self.headers = DefaultHeaders(_DEFAULT_HEADERS, headers or ())
+        self.headers = DefaultHeaders(DEFAULT_HEADERS, headers or ())
         self.cookies = Cookies(cookies)
         self._max_redirects = max_redirects
         if trust_env:

@@ -28,7 +28,7 @@ class _Settings(TypedDict, total=False):
     cert: Cert | None
     proxy: Proxy
     read_timeout: float
-    max_header_size: int
+    max_header_size: int | float
 
 
 class Http2Stream(HTTPLoan):

@@ -20,6 +20,8 @@ _BODILESS = frozenset({101, 204, 304})
 _CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 _UNTIL_CLOSE = -1
 _TLS_RECORD = 16 * 1024
+#: The most that is allocated on a server's word alone.
+TRUSTED_SIZE = 1 << 30
 
 
 class HeadReader:
@@ -211,7 +213,7 @@ class Http1Reply(Reply):
         size = sum(map(len, self.pieces)) + self._left
         if size > limit:
             raise body_too_large(limit)
-        if not _TLS_RECORD < self._left < 1 << 30:  # too little to gain, or too much to trust
+        if not _TLS_RECORD < self._left < TRUSTED_SIZE:  # too little to gain, or too much to trust
             return super()._gather(limit, deadline)
         self._channel.deadline = deadline
         # Only a buffered reader can fill a new ``bytes`` in place, with no copy and no zeroing.

@@ -14,15 +14,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from greenpool.wire.errors import BadReply
-from greenpool.wire.http1_reply import Http1Reply
+from greenpool.wire.http1_reply import TRUSTED_SIZE, Http1Reply
 from greenpool.wire.messages import Reply
 
 VERSIONS = {"HTTP/1.0": 10, "HTTP/1.1": 11, "HTTP/2": 20}
 
 #: Smaller reads are served from a buffer of this size, and larger ones straight from the socket.
 _BUFFER_SIZE = 64 * 1024
-#: The most that is allocated on a server's word alone.
-_TRUSTED_SIZE = 1 << 30
 
 
 class ReplyFile(io.BufferedIOBase):
@@ -104,7 +102,7 @@ class CountedFile(ReplyFile):
         whole = size is None or size < 0
         if size is None or not 0 <= size <= left:
             size = left
-        if whole and size > _TRUSTED_SIZE:
+        if whole and size > TRUSTED_SIZE:
             data = b"".join(iter(lambda: self.read(_BUFFER_SIZE * 16), b""))
         else:
             data = (self._reader or self._open(size)).read(size)
@@ -118,7 +116,7 @@ class CountedFile(ReplyFile):
         if self.ended:
             return b""
         size = _BUFFER_SIZE if size is None or size < 0 else size
-        data = (self._reader or self._open(size)).read1(min(size, self.length, _TRUSTED_SIZE))
+        data = (self._reader or self._open(size)).read1(min(size, self.length, TRUSTED_SIZE))
         self.length -= len(data)
         self.ended = not self.length
         return data

@@ -11,13 +11,14 @@ import requests
 
 from greenpool.core.router import ConnectionPool
 from greenpool.http import Client, Cookies, InvalidRequest, Response
+from greenpool.http.client import DEFAULT_HEADERS
 from greenpool.http.headers import DefaultHeaders
 from greenpool.integrations.locust.pools import Pools, Route
 
 _SETTINGS = frozenset({"base_url", "headers", "cookies", "auth", "timeout", *Route._fields})
 #: The options of a call that choose its pool.
 _ROUTING = frozenset({"verify", "cert", "proxies"})
-_HEADERS = Client(trust_env=False).headers
+_HEADERS = DefaultHeaders(DEFAULT_HEADERS)
 _LOGIN = re.compile(r"^( *\w+://)[^/?#]*@")
 
 
