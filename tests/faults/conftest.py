@@ -1,5 +1,3 @@
-from contextlib import ExitStack
-
 import gevent
 import pytest
 from gevent import socket
@@ -21,12 +19,6 @@ def protocol_name(request):
 @pytest.fixture
 def protocol(protocol_name):
     return PROTOCOLS[protocol_name]
-
-
-@pytest.fixture
-def cleanup():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

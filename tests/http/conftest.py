@@ -1,7 +1,6 @@
 """``client`` speaks each protocol in turn to nginx, which hands ``/app/...`` on to ``app``."""
 
 import itertools
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import pytest
@@ -64,18 +63,12 @@ def protocol(request):
 
 
 @pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def new_client(stack, certs):
+def new_client(cleanup, certs):
     """Makes clients that trust the test authority, and checks that they leave no loan out."""
     made = []
 
     def new_client(*args, **options):
-        made.append(stack.enter_context(Client(*args, **{"verify": certs.ca, **options})))
+        made.append(cleanup.enter_context(Client(*args, **{"verify": certs.ca, **options})))
         return made[-1]
 
     yield new_client
@@ -103,9 +96,9 @@ def client(connect):
 
 
 @pytest.fixture
-def serve(stack):
+def serve(cleanup):
     """Starts a scripted server that the client reaches with nothing in between."""
-    return lambda *answers, **options: stack.enter_context(Script(*answers, **options))
+    return lambda *answers, **options: cleanup.enter_context(Script(*answers, **options))
 
 
 @pytest.fixture

@@ -29,11 +29,11 @@ def tls(request, certs):
 
 
 @pytest.fixture
-def raw(stack, new_client, tls):
+def raw(cleanup, new_client, tls):
     """Makes a client for a server that runs ``handler(sock)`` on each connection."""
 
     def raw(handler):
-        server = stack.enter_context(ScriptedServer(handler, tls))
+        server = cleanup.enter_context(ScriptedServer(handler, tls))
         return new_client(f"{'https' if tls else 'http'}://127.0.0.1:{server.port}")
 
     return raw

@@ -1,16 +1,8 @@
-from contextlib import ExitStack
-
 import gevent
 import pytest
 
 from greenpool.http import Client
 from tests.http2.peer import Http2Server
-
-
-@pytest.fixture
-def cleanup():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import itertools
 import os
 import re
 import signal
-import sys
 from collections import Counter, defaultdict
 
 import gevent
@@ -15,33 +14,16 @@ from gevent.pool import Group
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.recorder import Recorder, echo
-from tests.servers.process import Server
-from tests.support import ROOT, eventually
+from tests.servers.gunicorn import Gunicorn
+from tests.support import eventually
 
 MAX_SIZE = 4
 POOLS = ("new", "legacy")
 
 
-class Gunicorn(Server):
-    port_taken_message = "Connection in use"
-
+class Example(Gunicorn):
     def __init__(self, upstream, flags):
-        super().__init__()
-        self._upstream = upstream
-        self._flags = flags
-
-    def prepare(self):
-        (self.directory / "metrics").mkdir()
-
-    def command(self):
-        return [
-            *("env", f"HOME={self.directory}", f"XDG_RUNTIME_DIR={self.directory}"),
-            f"UPSTREAM={self._upstream}",
-            f"PROMETHEUS_MULTIPROC_DIR={self.directory / 'metrics'}",
-            *(sys.executable, "-m", "gunicorn", "gunicorn_app:app", *self._flags),
-            *("--worker-class", "gevent", "--workers", 2, "--bind", f"{self.host}:{self.port}"),
-            *("--pythonpath", f"{ROOT},{ROOT / 'examples'}"),
-        ]
+        super().__init__("gunicorn_app:app", *flags, UPSTREAM=upstream)
 
     def get(self, path):
         """Return the status and body. Each call is a new connection, so it is never resent."""
@@ -166,7 +148,7 @@ def test_two_workers_serve_through_a_reload_and_a_stop(flags):
             assert mismatches == [{}]
 
     retired, mismatches = set(), []
-    with Upstream() as upstream, Gunicorn(upstream.url, flags) as server:
+    with Upstream() as upstream, Example(upstream.url, flags) as server:
         load = Load(server)
         load.start()
         load_until(workers=2)

@@ -1,7 +1,6 @@
 import gc
 import os
 import signal
-import sys
 import threading
 import weakref
 from wsgiref.util import setup_testing_defaults
@@ -17,8 +16,8 @@ from greenpool.integrations.prometheus import PoolMetrics
 from greenpool.integrations.prometheus import metrics as metrics_module
 from greenpool.integrations.prometheus.labels import MAX_NAMES, Roll
 from greenpool.testing.mocks import MockMaker
-from tests.servers.process import Server
-from tests.support import ROOT, eventually, run_python
+from tests.servers.gunicorn import Gunicorn
+from tests.support import eventually, run_python
 
 
 class Page:
@@ -263,24 +262,15 @@ def app(environ, start_response):
 """
 
 
-class Gunicorn(Server):
+class Site(Gunicorn):
     stop_signal = signal.SIGINT
 
     def __init__(self, *flags):
-        super().__init__()
-        self._flags = flags
+        super().__init__("app:app", "--graceful-timeout=1", *flags)
 
     def prepare(self):
+        super().prepare()
         self.write("app.py", APP)
-        (self.directory / "metrics").mkdir()
-
-    def command(self):
-        return [
-            *("env", f"PROMETHEUS_MULTIPROC_DIR={self.directory / 'metrics'}"),
-            *(f"PYTHONPATH={ROOT}", f"HOME={self.directory}", f"XDG_RUNTIME_DIR={self.directory}"),
-            *(sys.executable, "-m", "gunicorn", "--worker-class=gevent", "--workers=2"),
-            *("--graceful-timeout=1", f"--bind={self.host}:{self.port}", *self._flags, "app:app"),
-        ]
 
 
 @pytest.mark.parametrize("flags", [(), ("--preload",)], ids=["plain", "preload"])
@@ -292,7 +282,7 @@ def test_any_gunicorn_worker_reports_for_all_and_forgets_a_dead_ones_gauges(flag
         page = Page(get("/metrics"))
         return page["borrows_total"], page["borrowed"], page["max_size"]
 
-    with Gunicorn(*flags) as server, Client(f"http://{server.host}:{server.port}") as client:
+    with Site(*flags) as server, Client(f"http://{server.host}:{server.port}") as client:
         loans = [int(get("/"))]
         first = loans[0]
         os.kill(first, signal.SIGSTOP)  # so that the other worker must answer
