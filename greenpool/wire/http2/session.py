@@ -15,8 +15,8 @@ from greenpool.wire.http2.fields import Pair
 from greenpool.wire.http2.flow import Flow
 from greenpool.wire.http2.machine import STREAM_WINDOW, Machine
 from greenpool.wire.http2.probe import Probe
-from greenpool.wire.http2.pump import Pump
 from greenpool.wire.http2.uploads import Uploads
+from greenpool.wire.pump import Pump
 
 #: The most streams on one connection, whatever the server allows.
 MAX_STREAMS = 1000

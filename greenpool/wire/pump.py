@@ -1,6 +1,6 @@
-"""Moving one HTTP/2 connection's bytes, from the event loop.
+"""Moving the bytes of a connection that many borrowers share, from the event loop.
 
-No borrower ever touches the socket, so no kill can leave half a frame on the wire.
+No borrower ever touches the socket, so no kill can leave half a message on the wire.
 """
 
 from __future__ import annotations
