@@ -25,14 +25,15 @@ _PATIENCE = 20
 _CLOCK_SLACK = 0.1
 #: The share of ``max_lifetime`` that jitter leaves to a connection at least.
 _SHORTEST_LIFE = 0.9
-_COUNTERS = [field.name for field in fields(Stats)][5:]
+_GAUGES = ("size", "idle", "borrowed", "waiting", "connecting")
+_COUNTERS = [field.name for field in fields(Stats) if field.name not in _GAUGES]
 
 
 @dataclass
 class _Wait:
     since: float
     #: It was granted a dead connection, so those behind it were rightly served first.
-    unlucky: bool = False
+    was_granted_dead: bool = False
 
 
 class Audit:
@@ -48,9 +49,14 @@ class Audit:
         self._waits: OrderedDict[Any, _Wait] = OrderedDict()
         self._streaks: dict[tuple[str, object], int] = {}
         self._last = Stats()
+        self._in_strict_order = True
 
     def violate(self, kind: str, detail: str) -> None:
         self.violations.add(kind, f"at {monotonic() - self.began:.2f} s: {detail}")
+
+    def allow_passing_over(self) -> None:
+        """A caller has given up or told its deadline, so the pool may find that some are late."""
+        self._in_strict_order = getattr(self._options, "load_test", False)
 
     def begin_wait(self) -> None:
         self._waits[getcurrent()] = _Wait(monotonic())
@@ -125,11 +131,13 @@ class Audit:
 
     def _excuse(self) -> None:
         if wait := self._waits.get(getcurrent()):
-            wait.unlucky = True
+            wait.was_granted_dead = True
 
     def _check_served(self, greenlet: Any, wait: _Wait) -> None:
-        if self._waits.get(greenlet) is wait and not (
-            wait.unlucky or self._grant_may_be_void(wait)
+        if (
+            self._in_strict_order
+            and self._waits.get(greenlet) is wait
+            and not (wait.was_granted_dead or self._grant_may_be_void(wait))
         ):
             waited = monotonic() - wait.since
             self.violate("a waiter was overtaken", f"it had waited for {waited:.3f} s")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import gevent
 
@@ -17,9 +17,7 @@ from greenpool.core.uri_pool import URIPool
 from greenpool.testing.audit import Audit
 from greenpool.testing.report import Findings, Waits
 from greenpool.testing.watched import WatchedConnection
-
-if TYPE_CHECKING:
-    from greenpool.testing.soak import Soak
+from greenpool.testing.workload import Workload
 
 _STAGES = ("borrow", "use", "hold", "restore")
 
@@ -28,6 +26,7 @@ _STAGES = ("borrow", "use", "hold", "restore")
 class Tally:
     """What all the borrowers have seen."""
 
+    calls: int = 0
     borrows: int = 0
     completed: int = 0
     kills: int = 0
@@ -41,14 +40,17 @@ class Tally:
 class Borrower:
     """Its choices follow from its ``seed``, though their timing cannot."""
 
-    def __init__(self, soak: Soak, pool: URIPool[Any], audit: Audit, tally: Tally, seed: str):
-        self._soak = soak
+    def __init__(
+        self, work: Workload, uri: str, pool: URIPool[Any], audit: Audit, tally: Tally, seed: str
+    ) -> None:
+        self._work = work
+        self._uri = uri
         self._pool = pool
         self._audit = audit
         self._tally = tally
         self._random = random.Random(seed)
         self.borrows = 0
-        self.dismissed = False
+        self.stopped = False
         #: How long each stage took last time, so that a kill can be aimed inside it.
         self._lengths = dict.fromkeys(_STAGES, 0.0)
         self._stage = "borrow"
@@ -58,21 +60,30 @@ class Borrower:
         self._thrown: BaseException | None = None
 
     def run(self) -> None:
-        """Yields, until it is killed."""
-        soak = self._soak
-        self._sleep(0, soak.start_jitter)
-        while not self.dismissed:
-            doomed = self._random.random() < soak.kill_rate
-            self._aim = self._random.choice(_STAGES) if doomed else None
-            self._survive_a_loan(discard=self._random.random() < soak.discard_rate)
-            self._sleep(soak.pause, soak.pause_jitter)
+        """Make calls, with a pause after each. Yields, until it is killed."""
+        work = self._work
+        self._sleep(0, work.start_jitter)
+        while not self.stopped:
+            self.call()
+            self._sleep(work.pause, work.pause_jitter)
 
-    def _survive_a_loan(self, discard: bool) -> None:
+    def call(self) -> None:
+        """Make one call, and record how it ended. Yields."""
+        work = self._work
+        is_target = self._random.random() < work.kill_rate
+        self._aim = self._random.choice(_STAGES) if is_target else None
+        self._tally.calls += 1
+        deadline = gevent.Timeout(work.deadline and for_timer(work.deadline))
         try:
-            self._take_a_loan(discard)
+            with deadline:
+                self._take_a_loan(discard=self._random.random() < work.discard_rate)
             self._tally.completed += 1
         except BaseException as error:
-            if error is self._thrown:
+            self._audit.allow_passing_over()
+            if error is deadline:
+                self._thrown = None  # the deadline may have passed while a kill was being handled
+                self._tally.errors.add("missed deadline", f"it passed during {self._stage}")
+            elif error is self._thrown:
                 self._thrown = None
             elif isinstance(error, (Exception, gevent.Timeout)):
                 self._record(error)
@@ -87,17 +98,17 @@ class Borrower:
             self._timer = self._thrown = None
 
     def _take_a_loan(self, discard: bool) -> None:
-        soak = self._soak
+        work = self._work
         token = None
         self._stage, self._stage_began = "borrow", monotonic()
         self._arm()
         try:
             token = self._borrow()
             self._enter("use")
-            if soak.use is not None:
-                soak.use(token.raw)
+            if work.use is not None:
+                work.use(token.raw)
             self._enter("hold")
-            self._sleep(soak.hold, soak.hold_jitter)
+            self._sleep(work.hold, work.hold_jitter)
             self._enter("restore")
             if discard:
                 self._tally.discards += 1
@@ -108,11 +119,15 @@ class Borrower:
         self._lengths["restore"] = monotonic() - self._stage_began
 
     def _borrow(self) -> Token[Any]:
-        tally = self._tally
+        tally, work = self._tally, self._work
+        told: dict[str, Any] = {}
+        if work.deadline and work.tell_deadline:
+            told["deadline"] = self._stage_began + work.deadline
+            self._audit.allow_passing_over()
         connection = None
         self._audit.begin_wait()
         try:
-            token = self._pool.borrow()
+            token = self._pool.borrow(**told)
             connection = cast(WatchedConnection, token.connection)
         finally:
             waited = monotonic() - self._stage_began
@@ -125,7 +140,7 @@ class Borrower:
 
     def _record(self, error: BaseException) -> None:
         kind = type(error).__name__
-        text = describe_error(error, self._soak.uri)
+        text = describe_error(error, self._uri)
         if self._stage == "use" and isinstance(error, AssertionError):
             self._audit.violate("a reply was wrong", text)
         elif self._stage == "use" or (self._stage == "borrow" and isinstance(error, PoolError)):

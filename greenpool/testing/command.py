@@ -69,6 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     patience = Options().borrow_timeout
     text = f"limit on one borrow ({patience:g})"
     add("--borrow-timeout", type=float, metavar="N", default=patience, help=text)
+    add("--rate", type=float, metavar="N", help="calls a second, in place of --borrowers")
+    add("--deadline", type=float, metavar="N", help="time after which a caller gives up its call")
+    add("--tell-deadline", action="store_true", help="pass the deadline to borrow()")
     add("--seed", type=int, metavar="N", help="seed of the random choices (a random one)")
 
 
@@ -131,6 +134,9 @@ def _build(arguments: argparse.Namespace) -> Soak:
         use=_load("--use", arguments.use) if arguments.use else use,
         multiplexed=multiplexed,
         options={"borrow_timeout": arguments.borrow_timeout},
+        rate=arguments.rate,
+        deadline=arguments.deadline,
+        tell_deadline=arguments.tell_deadline,
         seed=seed,
         **given,
     )

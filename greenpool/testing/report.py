@@ -26,6 +26,7 @@ class Sample:
     borrows: int
     errors: int
     violations: int
+    completed: int = 0
 
 
 @dataclass
@@ -56,15 +57,19 @@ class Report:
     seconds: float
     #: ``stop()`` ended it before its duration was up.
     stopped_early: bool
+    #: Calls begun, and those of them that got a connection.
+    calls: int
     borrows: int
     #: Loans that ran to their end, with no error or kill.
     completed: int
+    #: Completed loans a second.
+    goodput: float
     kills: int
     discards: int
     #: Seconds that successful borrows took: ``p50``, ``p90``, ``p99`` and ``max``.
     waits: dict[str, float]
-    #: Jain's index of borrows per borrower: 1 when all had equally many.
-    fairness: float
+    #: Jain's index of borrows per borrower: 1 when all had equally many. ``None`` under ``rate``.
+    fairness: float | None
     errors: dict[str, Finding]
     late_closed: int
     violations: dict[str, Finding]
@@ -82,9 +87,10 @@ class Report:
         waits = ", ".join(f"{name} {wait * 1000:,.2f} ms" for name, wait in self.waits.items())
         rows = {
             "borrows": f"{self.borrows:,} ({self.completed:,} completed)",
+            "goodput": f"{self.goodput:,.1f} a second, of {self.calls / self.seconds:,.1f} offered",
             "injected": f"{self.kills:,} kills, {self.discards:,} discards",
             "wait": waits or "none measured",
-            "fairness": f"{self.fairness:.3f} (1 is even)",
+            "fairness": self.fairness and f"{self.fairness:.3f} (1 is even)",
             "connections": f"{stats.created:,} created, {stats.closed:,} closed,"
             f" {self.late_closed:,} late closed, {stats.connect_failures:,} failed connects",
             "errors": _listing(self.errors),
@@ -95,7 +101,7 @@ class Report:
         return "\n".join(
             [
                 f"Soak of {self.origin} for {self.seconds:.1f} s (seed {self.seed}{early})",
-                *(f"  {name:<12} {text}" for name, text in rows.items()),
+                *(f"  {name:<12} {text}" for name, text in rows.items() if text),
                 "PASSED" if self.ok else verdict,
             ]
         )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import random
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -13,22 +13,23 @@ import gevent
 
 from greenpool.core.connection import Connection, ConnectionMaker, check_maker, origin_of
 from greenpool.core.hubs import for_timer, wait_until
-from greenpool.core.options import Options, PoolOptions, check_count, check_seconds
+from greenpool.core.options import Options, PoolOptions, check_seconds
 from greenpool.core.uri_pool import URIPool
 from greenpool.testing.audit import TICK, Audit
 from greenpool.testing.borrower import Borrower, Tally
+from greenpool.testing.callers import Callers
 from greenpool.testing.mocks import MockConnection
-from greenpool.testing.report import Report, Sample, Timeline, fairness
+from greenpool.testing.report import Report, Sample, Timeline
+from greenpool.testing.workload import Workload
 
 #: Seconds that connects which are running at the end get to finish, before they are killed.
 _LAST_CONNECTS = 1.0
 #: Seconds, beyond ``connect_timeout``, that borrowers get to die and connections to close.
-_LAST_WORDS = 5.0
-_TIMES = ("start_jitter", "hold", "hold_jitter", "pause", "pause_jitter")
+_LAST_CLOSES = 5.0
 
 
 @dataclass(eq=False)
-class Soak:
+class Soak(Workload):
     """A load test of a pool and a maker. Times are seconds; a jitter adds up to that much.
 
     ``maker`` is a maker, or a ``Connection`` class that takes no arguments. ``use(raw)`` is
@@ -39,7 +40,6 @@ class Soak:
     maker: ConnectionMaker[Any] | type[Connection[Any]] = MockConnection
     uri: str = "mock://soak"
     _: KW_ONLY
-    use: Callable[[Any], object] | None = None
     max_size: int = 10
     connect_timeout: float = 5.0
     max_lifetime: float = 600.0
@@ -47,16 +47,7 @@ class Soak:
     multiplexed: bool = False
     #: Any other options of the pool.
     options: PoolOptions = field(default_factory=PoolOptions)
-    borrowers: int = 50
-    start_jitter: float = 0.1
-    hold: float = 0.005
-    hold_jitter: float = 0.01
-    pause: float = 0.01
-    pause_jitter: float = 0.02
     duration: float = 10.0
-    #: The chance that a kill or a timeout is aimed at a loan, and that a loan is discarded.
-    kill_rate: float = 0.0
-    discard_rate: float = 0.0
     seed: int | None = None
     #: Builds the pool, for testing a subclass.
     pool_class: type[URIPool[Any]] = URIPool
@@ -71,8 +62,7 @@ class Soak:
         seed = random.SystemRandom().randrange(10**6) if self.seed is None else self.seed
         audit, tally, timeline = Audit(maker, Options.parse(options)), Tally(), Timeline()
         pool = self.pool_class(self.uri, audit.maker, **options)
-        crowd = [Borrower(self, pool, audit, tally, f"{seed}/{n}") for n in range(self.borrowers)]
-        greenlets = [gevent.spawn(borrower.run) for borrower in crowd]
+        callers = Callers(self, partial(Borrower, self, self.uri, pool, audit, tally), seed)
         try:
             while (seconds := monotonic() - audit.began) < self.duration and not self._stopping:
                 gevent.sleep(for_timer(min(TICK, self.duration - seconds)))
@@ -82,9 +72,7 @@ class Soak:
                     on_sample(sample)
         finally:
             self._stopping = False
-            for borrower in crowd:
-                borrower.dismissed = True
-            self._wind_up(pool, audit, greenlets)
+            self._wind_up(pool, audit, callers)
         stats = pool.stats()
         audit.conclude(stats)
         return Report(
@@ -92,12 +80,14 @@ class Soak:
             seed=seed,
             seconds=seconds,
             stopped_early=seconds < self.duration,
+            calls=tally.calls,
             borrows=tally.borrows,
             completed=tally.completed,
+            goodput=tally.completed / seconds,
             kills=tally.kills,
             discards=tally.discards,
             waits=tally.waits.percentiles(),
-            fairness=fairness([borrower.borrows for borrower in crowd]),
+            fairness=callers.fairness(),
             errors=dict(tally.errors),
             late_closed=stats.late_closed,
             violations=dict(audit.violations),
@@ -111,18 +101,8 @@ class Soak:
 
     def _prepare(self) -> tuple[ConnectionMaker[Any], PoolOptions]:
         """Check the settings, and return the maker and the pool's options."""
-        check_count("borrowers", self.borrowers, least=1)
+        self._check_workload()
         check_seconds("duration", self.duration)
-        for name in _TIMES:
-            check_seconds(name, getattr(self, name), zero=True)
-        for name in ("borrowers", *_TIMES):
-            if getattr(self, name) == math.inf:
-                raise ValueError(f"{name} must be finite")
-        for name in ("kill_rate", "discard_rate"):
-            if not (isinstance(rate := getattr(self, name), (int, float)) and 0 <= rate <= 1):
-                raise ValueError(f"{name} must be between 0 and 1, not {rate!r}")
-        if self.use is not None and not callable(self.use):
-            raise TypeError(f"use must be callable, not {self.use!r}")
         options = PoolOptions(
             max_size=self.max_size,
             connect_timeout=self.connect_timeout,
@@ -141,13 +121,11 @@ class Soak:
         origin_of(maker, self.uri)
         return maker, options
 
-    def _wind_up(self, pool: URIPool[Any], audit: Audit, greenlets: list[Any]) -> None:
+    def _wind_up(self, pool: URIPool[Any], audit: Audit, callers: Callers) -> None:
         """End every greenlet and connection. Yields, for as long as hooks are allowed to hang."""
-        limit = min(self.connect_timeout, 60) + _LAST_WORDS
-        gevent.killall(greenlets, block=False)
-        gevent.joinall(greenlets, timeout=limit)
-        if stuck := [greenlet for greenlet in greenlets if not greenlet.dead]:
-            audit.violate("a borrower could not be killed", f"{len(stuck)} ran on for {limit:g} s")
+        limit = min(self.connect_timeout, 60) + _LAST_CLOSES
+        if stuck := callers.stop(limit):
+            audit.violate("a borrower could not be killed", f"{stuck} ran on for {limit:g} s")
         pool.close()
         watched = audit.maker
         gevent.sleep(0)  # a connect may have been spawned, and not yet begun
@@ -171,6 +149,7 @@ def _inspect(pool: URIPool[Any], audit: Audit, tally: Tally) -> Sample:
         borrows=tally.borrows,
         errors=tally.errors.total,
         violations=audit.violations.total,
+        completed=tally.completed,
     )
 
 

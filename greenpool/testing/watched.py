@@ -101,6 +101,17 @@ class WatchedConnection(Connection[Any]):
         self.capacity = max(self.capacity, limit)
         return limit
 
+    @property
+    def movable(self) -> bool:  # type: ignore[override,unused-ignore]
+        return getattr(self.inner, "movable", False)
+
+    @property
+    def slow_close(self) -> bool:  # type: ignore[override,unused-ignore]
+        return getattr(self.inner, "slow_close", False)
+
+    def move(self) -> None:
+        self._maker.without_yielding(self.inner.move, "move()")  # type: ignore[attr-defined,unused-ignore]
+
     def retire(self) -> None:
         self.retired_at = min(self.retired_at, monotonic())
 

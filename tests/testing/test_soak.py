@@ -108,6 +108,29 @@ def test_the_report_has_waits_fairness_and_a_timeline():
     assert str(report).endswith("PASSED")
 
 
+def test_arrivals_keep_coming_while_earlier_calls_wait():
+    report = soak_until(lambda sample: sample.waiting > 50, rate=1000, hold=60)
+    assert report.calls > 50 + report.borrows
+    assert report.violations == {}
+    assert report.fairness is None
+
+
+def test_goodput_counts_only_the_calls_that_met_their_deadline():
+    slow = iter(range(5))
+    report = soak_until(
+        lambda sample: sample.errors >= 5 and sample.completed >= 20,
+        use=lambda raw: gevent.sleep(60 if next(slow, None) is not None else 0),
+        rate=200,
+        deadline=0.3,
+        max_size=100,
+    )
+    assert report.errors["missed deadline"].first == "it passed during use"
+    assert report.completed <= report.calls - 5
+    assert report.goodput == report.completed / report.seconds
+    assert f"goodput      {report.goodput:,.1f} a second, of " in str(report)
+    assert report.ok
+
+
 def test_it_runs_for_its_duration_and_can_run_again():
     soak = Soak(duration=0.1)
     for report in soak.run(), soak.run():
@@ -132,6 +155,9 @@ def test_a_soak_that_is_killed_cleans_up():
         ({"hold": -1}, "hold must be zero or more"),
         ({"pause": math.inf}, "pause must be finite"),
         ({"kill_rate": 5}, "kill_rate must be between 0 and 1, not 5"),
+        ({"rate": 0}, "rate must be a positive number of calls a second, not 0"),
+        ({"deadline": -1}, "deadline must be more than zero"),
+        ({"tell_deadline": True}, "tell_deadline needs a deadline"),
         ({"max_size": 0}, "max_size must be at least 1"),
         ({"use": "ping"}, "use must be callable"),
         ({"options": {"max_size": 3}}, "give max_size to Soak itself"),

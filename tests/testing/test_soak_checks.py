@@ -113,7 +113,7 @@ UNKILLABLE = "a borrower could not be killed"
 def impatient(monkeypatch):
     monkeypatch.setattr(audit, "_PATIENCE", 3)
     monkeypatch.setattr(soak, "_LAST_CONNECTS", 0.05)
-    monkeypatch.setattr(soak, "_LAST_WORDS", 0.05)
+    monkeypatch.setattr(soak, "_LAST_CLOSES", 0.05)
 
 
 def build(**settings):
