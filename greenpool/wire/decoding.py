@@ -8,10 +8,11 @@ from time import monotonic
 from typing import Any, Protocol
 
 import gevent
+from urllib3 import HTTPResponse, response
 from urllib3.exceptions import DecodeError
-from urllib3.response import HTTPResponse, _get_decoder
 
 from greenpool.wire.errors import BadReply
+from greenpool.wire.private.urllib3 import DECODERS
 
 #: The most that one step takes in and gives out, whatever the compression ratio.
 _INPUT = 128 * 1024
@@ -41,7 +42,7 @@ def decoded(pieces: Iterable[bytes], encodings: list[str], clock: Timed) -> Iter
 
 
 def _undo(name: str, pieces: Iterable[bytes], clock: Timed) -> Iterator[bytes]:
-    decoder: Any = _OWN_DECODERS[name]() if name in _OWN_DECODERS else _get_decoder(name)
+    decoder = _decoder_for(name)
     started = False
     for piece in pieces:
         steps = 0
@@ -67,6 +68,13 @@ def _undo(name: str, pieces: Iterable[bytes], clock: Timed) -> Iterator[bytes]:
     inner = decoder._obj
     if started and not (inner.is_finished() if name == "br" else inner.eof):
         raise BadReply(f"the {name} body was cut short")
+
+
+def _decoder_for(name: str) -> Any:
+    if name in _OWN_DECODERS:
+        return _OWN_DECODERS[name]()
+    DECODERS.require()
+    return response._get_decoder(name)
 
 
 class _Gzip:

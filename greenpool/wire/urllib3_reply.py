@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any
 
-from urllib3 import HTTPHeaderDict, HTTPResponse
+from urllib3 import HTTPHeaderDict, HTTPResponse, response
 from urllib3.exceptions import ResponseNotChunked
-from urllib3.response import BytesQueueBuffer
 
 from greenpool.wire.messages import Reply
 from greenpool.wire.reply_files import VERSIONS, CountedFile, PiecemealFile
@@ -62,7 +61,7 @@ class Urllib3Response(HTTPResponse):
         self.enforce_content_length = enforce_content_length
         self._request_url = request_url
         self._sock_shutdown = sock and sock.shutdown
-        self._decoded_buffer = BytesQueueBuffer()
+        self._decoded_buffer = response.BytesQueueBuffer()
         if "transfer-encoding" in entries:
             self.chunked = "chunked" in headers["transfer-encoding"].lower()
         if reply.complete and not self.chunked and "content-length" in entries:

@@ -16,6 +16,8 @@ from jh2.exceptions import ProtocolError
 from jh2.hyperframe.frame import DataFrame, GoAwayFrame
 from jh2.settings import SettingCodes, Settings
 
+from greenpool.wire.private.jh2 import MACHINE
+
 #: What a server may send on one stream before it is read. This bounds a stalled reader's memory.
 STREAM_WINDOW = 2 * 1024 * 1024
 #: So large that stalled streams can never starve the others.
@@ -33,6 +35,7 @@ class Machine(H2Connection):  # type: ignore[misc]
     MAX_CLOSED_STREAMS = 8192
 
     def __init__(self, max_header_size: int) -> None:
+        MACHINE.require()
         super().__init__(
             H2Configuration(
                 validate_outbound_headers=False,

@@ -1,0 +1,46 @@
+"""urllib3's private names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from greenpool.wire.private import Entry, PrivateNames
+
+#: The fields of a blank response that are not shared with its copies.
+_MADE_AFRESH = ("headers", "_decoded_buffer")
+
+
+def _responses() -> Iterator[Entry]:
+    from urllib3 import HTTPHeaderDict, HTTPResponse, response
+
+    blank = HTTPResponse(preload_content=False)
+    yield response, "BytesQueueBuffer"
+    yield blank, "_fp _original_response _body _request_url _sock_shutdown _fp_bytes_read"
+    yield blank, "_decoder _decoded_buffer _init_decoder _decode _flush_decoder"
+    yield blank, "_init_length _error_catcher"
+    if (layout := vars(HTTPHeaderDict({"A": "b"}))) != {"_container": {"a": ["A", "b"]}}:
+        yield f"HTTPHeaderDict keeps its fields as {layout}"
+    for name, value in vars(blank).items():
+        if name not in _MADE_AFRESH and not isinstance(value, (type(None), int, float, str, bytes)):
+            yield f"HTTPResponse.{name} would be shared between responses"
+
+
+def _decoders() -> Iterator[Entry]:
+    from urllib3 import HTTPResponse, response
+
+    for name in HTTPResponse.CONTENT_DECODERS:
+        yield response._get_decoder(name), "_obj has_unconsumed_tail"
+
+
+def _dialing() -> Iterator[Entry]:
+    from urllib3.connection import HTTPConnection
+
+    yield HTTPConnection, "_new_conn response_class"
+
+
+#: For ``wire/urllib3_reply.py``.
+RESPONSES = PrivateNames("urllib3", _responses)
+#: For ``wire/decoding.py``.
+DECODERS = PrivateNames("urllib3", _decoders)
+#: For ``wire/dial.py``.
+DIALING = PrivateNames("urllib3", _dialing)
