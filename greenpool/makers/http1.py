@@ -79,6 +79,7 @@ class Http1Connection(Connection[HTTPLoan]):
     """An HTTP/1.1 connection, which is lent again only after a whole request and reply."""
 
     raw: PooledHTTPConnection
+    movable = True
 
     def __init__(self, raw: PooledHTTPConnection) -> None:
         self.raw = raw
@@ -94,6 +95,9 @@ class Http1Connection(Connection[HTTPLoan]):
         if self._channel.timeout != seconds:
             self._channel.set_timeout(seconds)
         return self._exchange.finish()
+
+    def move(self) -> None:
+        self._channel.move()
 
     def fileno(self) -> int:
         return int(self._channel.sock.fileno())

@@ -14,11 +14,13 @@ from functools import partial
 from time import monotonic
 from typing import Any, NoReturn
 
-from gevent import getcurrent
+from gevent import get_hub, getcurrent
 from gevent.exceptions import ConcurrentObjectUseError
 from urllib3.util.ssltransport import SSLTransport
 
 from greenpool.wire import tcp
+from greenpool.wire.private.gevent import SOCKETS, TLS
+from greenpool.wire.threads import hang_up, move_here, outermost
 
 #: Enough for a 64 KiB body with its head, and small enough for ``malloc`` to serve cheaply.
 READ_SIZE = 96 * 1024
@@ -33,18 +35,19 @@ _TLS_ENDED = (ssl.SSLEOFError, ssl.SSLZeroReturnError)
 
 
 class Channel:
-    """One connected socket. Every wait ends at ``deadline`` or after ``timeout``, if sooner."""
+    """One connected socket. Every wait ends at ``deadline`` or after ``timeout``, if sooner.
+
+    Any thread may use it or close it, one at a time.
+    """
 
     __slots__ = (
         "_base_timeout",
         "_hub",
         "_pending",
-        "_read_event",
         "_readable",
         "_recv",
         "_recv_into",
         "_send",
-        "_write_event",
         "closed",
         "deadline",
         "sock",
@@ -57,15 +60,15 @@ class Channel:
     _pending: Callable[[], int] | None
 
     def __init__(self, sock: Any, timeout: float) -> None:
+        SOCKETS.require()
+        TLS.require()
         #: The gevent socket: the outer one, if TLS runs inside a proxy's TLS.
-        self.sock: Any = getattr(sock, "socket", sock)
+        self.sock: Any = outermost(sock)
         outer = self.sock
         self.timeout = self._base_timeout = timeout
         self.deadline = math.inf
         self.closed = False
         self._hub = outer.hub
-        self._read_event = outer._read_event
-        self._write_event = outer._write_event
         self._readable = tcp.readable_probe(outer.fileno())
         tls = getattr(outer, "_sslobj", None)
         if outer is not sock:
@@ -83,6 +86,11 @@ class Channel:
         if max(seconds, self.timeout) > self._base_timeout and seconds != self.timeout:
             tcp.set_user_timeout(self.sock, max(seconds, self._base_timeout))
         self.timeout = seconds
+
+    def move(self) -> None:
+        """Wait on the current thread's hub from now on. Never yields."""
+        move_here(self.sock)
+        self._hub = get_hub()
 
     def is_quiet(self) -> bool:
         """Say whether it is open with nothing to read. TLS session tickets count as nothing."""
@@ -134,21 +142,26 @@ class Channel:
 
     def wait(self) -> None:
         """Yield until there is something to read."""
-        self._wait(self._read_event, None)
+        sock = self.sock
+        if not get_hub() is sock.hub is self._hub:
+            self.move()
+        self._wait(sock._read_event, None)
 
     def wait_to_send(self, *, or_read: bool) -> bool:
         """Yield until there is room to send (True) or, if asked, something to read (False)."""
-        return self._wait(self._write_event, self._read_event if or_read else None)
+        self.move()
+        sock = self.sock
+        return self._wait(sock._write_event, sock._read_event if or_read else None)
 
     def close(self) -> None:
         """Close it, and fail whoever is waiting on it."""
         self.closed = True
         # OpenSSL keeps the descriptor's number, which will soon be some other socket's.
         self._recv = self._recv_into = self._send = _closed
-        tcp.hang_up(self.sock)
+        hang_up(self.sock)
 
     def _wait(self, event: Any, other: Any) -> bool:
-        if self.closed:
+        if self.closed or event is None:
             _closed()
         if event.active or (other is not None and other.active):
             raise ConcurrentObjectUseError("another greenlet is using this connection")

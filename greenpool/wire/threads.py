@@ -1,0 +1,120 @@
+"""Using and closing a gevent socket on another native thread than the one that last used it.
+
+A gevent socket waits through two watchers, which belong to one thread's event loop. That loop may
+be running, at rest or destroyed, and only its own thread may touch it. Nothing here yields.
+"""
+
+from __future__ import annotations
+
+import _socket
+from collections.abc import Callable
+from typing import Any
+
+import gevent.hub
+from gevent import get_hub
+from gevent.exceptions import ConcurrentObjectUseError
+
+from greenpool.wire.private.gevent import SOCKETS
+
+#: Attributes of a hub: the watchers that other threads have left for it to close, and a mark
+#: that it has been asked to close them.
+_LEFT_BEHIND = "greenpool_watchers_left_behind"
+_ASKED = "greenpool_asked_to_close_watchers"
+
+
+def move_here(sock: Any) -> None:
+    """Make ``sock`` wait on the current thread's hub. Nobody may be waiting on it.
+
+    It may be plain, TLS, or urllib3's TLS inside TLS. A closed one is left as it is.
+    """
+    SOCKETS.require()
+    sock = outermost(sock)
+    hub = get_hub()
+    if sock.hub is hub or (descriptor := sock.fileno()) < 0:
+        return
+    if _is_awaited(sock):
+        raise ConcurrentObjectUseError("a greenlet of another thread is using this connection")
+    _close_left_behind(hub)
+    watchers = hub.loop.io(descriptor, 1), hub.loop.io(descriptor, 2)
+    _leave_watchers(sock)
+    sock.hub = hub
+    sock._read_event, sock._write_event = watchers
+
+
+def hang_up(sock: Any) -> None:
+    """Close ``sock`` from any thread, even if a file made from it is still open."""
+    sock = outermost(sock)
+    foreign = not is_current(sock.hub)
+    try:
+        (sock._sock if foreign else sock).shutdown(_socket.SHUT_RDWR)
+    except OSError:
+        pass
+    if foreign and sock.fileno() >= 0:
+        # An event loop aborts the process if a descriptor is closed while it is watching it.
+        if _is_awaited(sock) and run_in(sock.hub, hang_up, sock):
+            return
+        _leave_watchers(sock)
+        sock.hub = _NoHub
+        sock._sock.close()
+    sock.close()
+    sock._real_close()
+
+
+def outermost(sock: Any) -> Any:
+    """Return the gevent socket itself, which for TLS inside TLS is the one to the proxy."""
+    return sock if hasattr(sock, "hub") else sock.socket
+
+
+def is_current(hub: Any) -> bool:
+    """Say whether ``hub`` is this thread's, without giving a hub to a thread that has none."""
+    return hub is gevent.hub._get_hub()  # type: ignore[attr-defined]
+
+
+def run_in(hub: Any, callback: Callable[..., object], *args: object) -> bool:
+    """Have ``hub`` run ``callback`` when it next runs. False: it will never run again."""
+    if _has_ended(hub):
+        return False
+    try:
+        hub.loop.run_callback_threadsafe(callback, *args)
+    except Exception:  # it is being destroyed, which each kind of loop reports in its own way
+        return False
+    return True
+
+
+def _has_ended(hub: Any) -> bool:
+    """A hub's parent is the main greenlet of its thread."""
+    return bool(hub.loop is None or hub.dead or hub.parent.dead)
+
+
+def _is_awaited(sock: Any) -> bool:
+    watchers = (sock._read_event, sock._write_event)
+    return any(watcher.callback is not None for watcher in watchers) and not _has_ended(sock.hub)
+
+
+def _leave_watchers(sock: Any) -> None:
+    """libev forgets a stopped watcher. libuv keeps it until its own thread closes it."""
+    hub, watchers = sock.hub, [sock._read_event, sock._write_event]
+    sock._read_event = sock._write_event = None
+    if "libuv" in type(hub.loop).__module__ and not _has_ended(hub):
+        left = vars(hub).setdefault(_LEFT_BEHIND, [])
+        left += watchers
+        # One request at a time is enough, and more would pile up in a hub that is at rest.
+        if vars(hub).setdefault(_ASKED, watchers) is watchers:
+            run_in(hub, _close_as_asked, hub)
+
+
+def _close_as_asked(hub: Any) -> None:
+    del vars(hub)[_ASKED]
+    _close_left_behind(hub)
+
+
+def _close_left_behind(hub: Any) -> None:
+    left = vars(hub).get(_LEFT_BEHIND)
+    while left:
+        left.pop().close()
+
+
+class _NoHub:
+    """The hub of a socket that is being closed from elsewhere, and has no waits to cancel."""
+
+    cancel_wait = cancel_waits_close_and_then = staticmethod(lambda *args: None)
