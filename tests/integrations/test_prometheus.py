@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from greenpool import BorrowTimeout, ConnectError, ConnectionPool, PoolFull, URIPool
 from greenpool.http import Client
+from greenpool.integrations._metrics.labels import MAX_NAMES, LabelLimits
 from greenpool.integrations.prometheus import PoolMetrics
 from greenpool.integrations.prometheus import metrics as metrics_module
-from greenpool.integrations.prometheus.labels import MAX_NAMES, Roll
 from greenpool.testing.mocks import MockMaker
 from tests.servers.gunicorn import Gunicorn
 from tests.support import eventually, run_python
@@ -210,17 +210,17 @@ def test_origins_beyond_the_limit_share_a_series_and_crowd_out_no_other_pool(met
 
 
 def test_names_are_limited_too():
-    roll = Roll(1, None)
-    labels = {roll.labels_for(f"tenant {number}", "db") for number in range(3 * MAX_NAMES)}
+    limits = LabelLimits(1, None)
+    labels = {limits.labels_for(f"tenant {number}", "db") for number in range(3 * MAX_NAMES)}
     assert len(labels) == MAX_NAMES + 1
     assert ("(other)", "(other)") in labels
 
 
 def test_the_limit_holds_over_all_workers_past_and_present(tmp_path):
-    ledger = tmp_path / "ledger"
-    labels = [Roll(2, ledger).labels_for("web", origin)[1] for origin in "abcdabcd"]
+    claims = tmp_path / "claims"
+    labels = [LabelLimits(2, claims).labels_for("web", origin)[1] for origin in "abcdabcd"]
     assert labels == ["a", "b", "(other)", "(other)"] * 2
-    assert len(ledger.read_text().splitlines()) == 4
+    assert len(claims.read_text().splitlines()) == 4
 
 
 def test_a_server_with_several_processes_and_no_directory_is_told_what_to_set(metrics):
@@ -248,7 +248,14 @@ import os
 from greenpool import URIPool
 from greenpool.integrations.prometheus import PoolMetrics
 from greenpool.testing.mocks import MockMaker
+from prometheus_client import REGISTRY
+from prometheus_client.core import GaugeMetricFamily
 
+class Backlog:
+    def collect(self):
+        yield GaugeMetricFamily("backlog", "Jobs in the database.", value=7)
+
+REGISTRY.register(Backlog())
 metrics = PoolMetrics()
 pool = URIPool("mock://db", MockMaker(), name="db", max_size=10_000, listener=metrics)
 held = []
@@ -292,6 +299,10 @@ def test_any_gunicorn_worker_reports_for_all_and_forgets_a_dead_ones_gauges(flag
             os.kill(first, signal.SIGCONT)
         assert loans.count(first) == 1
         eventually(lambda: figures() == (4, 4, 20_000))
+        page = get("/metrics")
+        assert "\nbacklog 7.0\n" in page
+        assert "process_cpu" not in page
+        assert [sample.value for sample in Page(get("/metrics?name[]=backlog")).samples] == [7]
         os.kill(first, signal.SIGKILL)
         eventually(lambda: figures() == (4, 3, 10_000))
         assert "Traceback" not in server.log()

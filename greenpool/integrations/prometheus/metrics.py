@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import gevent
 from prometheus_client import REGISTRY, CollectorRegistry, make_wsgi_app
 
-from greenpool.core.events import Event, EventSource
-from greenpool.core.hubs import Alarm, native_lock
+from greenpool.core.events import Event
+from greenpool.core.hubs import Alarm
 from greenpool.core.options import check_count
 from greenpool.forking import on_fork
+from greenpool.integrations._metrics.bookkeeper import Bookkeeper
 from greenpool.integrations.prometheus import workers
-from greenpool.integrations.prometheus.labels import Labels, Roll
-from greenpool.integrations.prometheus.series import Families, Series
+from greenpool.integrations.prometheus.instruments import PrometheusInstruments
 
 #: Seconds between readings of the gauges. They cannot follow events: a stuck pool has none.
 SAMPLE_INTERVAL = 1.0
@@ -41,20 +39,19 @@ class PoolMetrics:
         check_count("max_origins", max_origins, least=1)
         self._registry = registry
         self._directory = directory = workers.shared_directory()
-        self._roll = Roll(max_origins, directory / "greenpool-labels.jsonl" if directory else None)
         try:
-            self._families = Families(registry)
+            self._instruments = PrometheusInstruments(registry)
         except ValueError as error:
             raise ValueError(
                 "this registry has greenpool's metrics already: let all pools share one PoolMetrics"
             ) from error
-        self._series: dict[Labels, Series] = {}
-        self._pools: WeakKeyDictionary[EventSource, Series] = WeakKeyDictionary()
-        self._start_afresh()
-        on_fork(self, PoolMetrics._start_afresh)
+        claims_file = directory / "greenpool-labels.jsonl" if directory else None
+        self._bookkeeper = Bookkeeper(self._instruments, max_origins, claims_file)
+        self._forget_alarm()
+        on_fork(self, PoolMetrics._forget_alarm)
 
     def __call__(self, event: Event) -> None:
-        (self._pools.get(event.source) or self._meet(event)).record(event)
+        self._bookkeeper.record(event)
         # The last alarm may be on the hub of a thread that has ended, or is not running it.
         if monotonic() > self._next_sample + SAMPLE_INTERVAL:
             self._sample()
@@ -62,10 +59,10 @@ class PoolMetrics:
     def wsgi_app(
         self, environ: dict[str, Any], start_response: Callable[..., Any]
     ) -> Iterable[bytes]:
-        """Answer a scrape with all that is in the registry, or in every worker's."""
+        """Answer a scrape with all that is in the registry, summed over every worker."""
         self._sample()
         if self._directory is not None:
-            registry = workers.registry_of_all(self._directory)
+            registry = workers.registry_of_all(self._directory, self._registry)
         elif environ.get("wsgi.multiprocess"):
             start_response("500 Internal Server Error", [("Content-Type", "text/plain")])
             return [_ONE_OF_MANY]
@@ -74,37 +71,15 @@ class PoolMetrics:
         body: Iterable[bytes] = make_wsgi_app(registry)(environ, start_response)
         return body
 
-    def _meet(self, event: Event) -> Series:
-        with self._lock:
-            labels = self._roll.labels_for(event.name, event.origin)
-        series = self._series.get(labels) or self._series.setdefault(
-            labels, Series(self._families, labels)
-        )
-        with self._lock:
-            self._pools[event.source] = series
-        return series
-
     def _sample(self) -> None:
         """Read the gauges, and go on doing so for as long as there is a pool."""
-        with self._lock:
-            pools = [(pool, series) for pool, series in self._pools.items() if not _is_over(pool)]
-        self._next_sample = monotonic() + SAMPLE_INTERVAL if pools else -math.inf
-        if pools:
+        self._next_sample = -math.inf
+        if self._bookkeeper.has_pools():
+            self._next_sample = monotonic() + SAMPLE_INTERVAL
             Alarm(gevent.get_hub(), self._ring).ring_within(SAMPLE_INTERVAL)
-        totals: dict[Series, Counter[str]] = defaultdict(Counter)
-        for pool, series in pools:
-            stats = pool.stats()
-            figures: dict[str, Any] = {
-                "size": stats.size,
-                "max_size": 0 if pool.closed else pool.max_size,
-                "idle": stats.idle,
-                "borrowed": stats.borrowed,
-                "waiting": stats.waiting,
-                "connecting": stats.connecting,
-            }
-            totals[series].update(figures)
-        for series in list(self._series.values()):
-            series.show(totals[series])
+        for labels, figures in self._bookkeeper.gauges().items():
+            for name, gauge in self._instruments.gauges.items():
+                gauge.labels(*labels).set(figures[name])
 
     def _ring(self) -> None:
         # Of several alarms, only the one that was set last carries on.
@@ -112,11 +87,5 @@ class PoolMetrics:
             self._next_sample = monotonic() + SAMPLE_INTERVAL
             gevent.spawn_raw(self._sample)  # the hub may not wait for prometheus_client's locks
 
-    def _start_afresh(self) -> None:
-        #: Guards ``_roll`` and changes to ``_pools``.
-        self._lock = native_lock()
+    def _forget_alarm(self) -> None:
         self._next_sample = -math.inf
-
-
-def _is_over(pool: EventSource) -> bool:
-    return pool.closed and not pool.stats().size

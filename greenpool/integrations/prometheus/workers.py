@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, multiprocess, values
+from prometheus_client import (
+    GC_COLLECTOR,
+    PROCESS_COLLECTOR,
+    CollectorRegistry,
+    Metric,
+    multiprocess,
+    values,
+)
+
+from greenpool.wire.private.prometheus_client import GAUGE_FILE, MULTIPROCESS
 
 VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -15,6 +26,7 @@ def shared_directory() -> Path | None:
     path = os.environ.get(VARIABLE, os.environ.get(VARIABLE.lower()))
     if path is None:
         return None
+    MULTIPROCESS.require()
     if values.ValueClass is values.MutexValue:
         raise RuntimeError(f"{VARIABLE} must be set before prometheus_client is first imported")
     if not os.path.isdir(path):
@@ -22,18 +34,37 @@ def shared_directory() -> Path | None:
     return Path(path).absolute()
 
 
-def registry_of_all(directory: Path) -> CollectorRegistry:
-    """Return the sum of every process's counters, and of the living ones' gauges."""
-    for file in directory.glob("gauge_livesum_*.db"):
-        pid = file.stem.removeprefix("gauge_livesum_")
+def registry_of_all(directory: Path, own: CollectorRegistry) -> CollectorRegistry:
+    """Return the sum over the processes, and what the custom collectors in ``own`` say now."""
+    _forget_ended_workers(directory)
+    summed = multiprocess.MultiProcessCollector(None, str(directory)).collect()  # type: ignore[no-untyped-call]
+    metrics = {metric.name: metric for metric in own.collect()}
+    # These describe one process, and would jump about as different workers answered.
+    for metric in (*PROCESS_COLLECTOR.collect(), *GC_COLLECTOR.collect()):
+        metrics.pop(metric.name, None)
+    metrics.update((metric.name, metric) for metric in summed)
+    registry = CollectorRegistry(auto_describe=True)
+    registry.register(_Collected(metrics.values()))
+    return registry
+
+
+@dataclass(eq=False)
+class _Collected:
+    metrics: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
+
+
+def _forget_ended_workers(directory: Path) -> None:
+    """Their counters stay, and their gauges go."""
+    for file in directory.glob(f"{GAUGE_FILE}*.db"):
+        pid = file.stem.removeprefix(GAUGE_FILE)
         if pid.isdecimal() and _has_ended(int(pid)):
             try:
                 multiprocess.mark_process_dead(pid, str(directory))  # type: ignore[no-untyped-call]
             except FileNotFoundError:  # another worker's scrape came first
                 pass
-    registry = CollectorRegistry()
-    multiprocess.MultiProcessCollector(registry, str(directory))  # type: ignore[no-untyped-call]
-    return registry
 
 
 def _has_ended(pid: int) -> bool:

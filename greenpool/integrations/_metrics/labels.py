@@ -17,17 +17,17 @@ MAX_LENGTH = 200
 _before_query = re.compile(r"[^?#]*")
 
 
-class Roll:
+class LabelLimits:
     """Admits the first ``MAX_NAMES`` names, and the first ``max_origins`` origins of each.
 
     Series outlive the worker that made them, so a limit for each process would be no limit.
-    Workers therefore append their claims to one ``ledger``. All read it in the same order, and
+    Workers therefore append their claims to one file. All read it in the same order, and
     so they agree without a lock.
     """
 
-    def __init__(self, max_origins: float, ledger: Path | None) -> None:
+    def __init__(self, max_origins: float, claims_file: Path | None) -> None:
         self._max_origins = max_origins
-        self._ledger = ledger
+        self._claims_file = claims_file
         self._origins: dict[str, set[str]] = {}
 
     def labels_for(self, name: str | None, origin: str) -> Labels:
@@ -49,15 +49,15 @@ class Roll:
 
     def _claim(self, name: str, origin: str) -> list[Labels]:
         """Enter a claim, and return every claim so far, oldest first."""
-        if self._ledger is None:
+        if self._claims_file is None:
             return [(name, origin)]
         line = json.dumps([name, origin]).encode() + b"\n"
-        with self._ledger.open("a+b", buffering=0) as ledger:
-            ledger.seek(0)
-            if line not in ledger.readall():
-                ledger.write(line)
-            ledger.seek(0)
-            whole_lines = ledger.readall().split(b"\n")[:-1]
+        with self._claims_file.open("a+b", buffering=0) as file:
+            file.seek(0)
+            if line not in file.readall():
+                file.write(line)
+            file.seek(0)
+            whole_lines = file.readall().split(b"\n")[:-1]
         return [(claim[0], claim[1]) for claim in map(json.loads, whole_lines)]
 
 
