@@ -195,6 +195,48 @@ def test_no_reply_is_status_0(rig, nowhere, base):
         response.raise_for_status()
 
 
+@like_fast_http_user
+def test_errors_can_be_told_apart_as_fast_http_users_can(rig, site, nowhere, base):
+    assert isinstance(rig.client(nowhere, base).get("/").error, ConnectionRefusedError)
+    slow = rig.client(site.url, base, network_timeout=0.05).get("/hold")
+    assert isinstance(slow.error.original, TimeoutError)
+
+
+def test_a_malformed_host_is_reported_but_a_missing_scheme_or_bad_port_raises(rig):
+    assert rig.client("http://{host}").get("/").status_code == 0
+    assert rig.client("http://127.0.0.1").get("http://a..b/").status_code == 0
+    assert rig.stats.total.num_failures == 2
+    for host in ("127.0.0.1:1", "http://127.0.0.1:99999"):
+        with pytest.raises(InvalidRequest):
+            rig.client(host).get("/")
+
+
+@like_fast_http_user
+def test_a_stream_can_be_read_as_a_file(rig, site, nginx, base):
+    response = rig.client(nginx.url, base).get("/files/1m", stream=True)
+    start = response.stream.read(10)
+    assert (len(start), start + response.stream.read()) == (10, file_content("1m"))
+    stream = rig.client(site.url, base).get("/drip", stream=True).stream
+    assert stream.read(6) == "één\n".encode()
+    site.release.set()
+    assert (stream.readline(), stream.read()) == (b"two\n", b"")
+
+
+@every_user
+def test_the_response_time_includes_connecting(rig, certs, base):
+    def answer_after_a_slow_handshake(sock):
+        gevent.sleep(0.1)
+        with certs.server_context().wrap_socket(sock, server_side=True) as tls:
+            tls.recv(4096)
+            tls.sendall(b"HTTP/1.1 204 None\r\nConnection: close\r\n\r\n")
+
+    with ScriptedServer(answer_after_a_slow_handshake) as server:
+        client = rig.client(f"https://{server.host}:{server.port}", base)
+        client.verify = str(certs.ca)
+        assert client.get("/").status_code == 204
+    assert rig.events[0]["response_time"] > 90
+
+
 @every_user
 def test_a_with_block_decides_the_outcome(rig, site, base):
     client = rig.client(site.url, base)
@@ -475,7 +517,7 @@ def test_a_mistake_in_the_task_is_raised_and_not_blamed_on_the_server(rig, nginx
 # True figures.
 
 
-def test_the_wait_for_a_connection_is_reported_apart(rig, site):
+def test_the_wait_for_a_connection_is_counted_and_has_a_row_too(rig, site):
     client = rig.client(site.url, concurrency=1)
     first = gevent.spawn(client.get, "/hold")
     eventually(lambda: site.held)
@@ -485,8 +527,7 @@ def test_the_wait_for_a_connection_is_reported_apart(rig, site):
     site.release.set()
     response = second.get()
     assert first.get().request_meta["response_time"] > 90 < response.connection_wait
-    server_time = (response.timings.server + response.timings.body) * 1000
-    assert response.request_meta["response_time"] < server_time + response.connection_wait / 2
+    assert response.request_meta["response_time"] > response.connection_wait
     assert rig.stats.get(*WAIT_ROW).max_response_time >= response.connection_wait
     assert rig.stats.total.num_requests == 2
 
@@ -498,7 +539,7 @@ def test_timeouts_say_whether_the_pool_or_the_server_was_slow(rig, site):
     eventually(lambda: site.held)
     for seconds in (0.05, 0.06):
         queued = client.get("/", timeout=seconds)
-    assert queued.connection_wait > queued.request_meta["response_time"]
+    assert queued.request_meta["response_time"] >= queued.connection_wait > 50
     site.release.set()
     holder.join()
     site.release.clear()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import json
 from collections.abc import Iterator
+from copy import copy
 from datetime import timedelta
+from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +23,21 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from greenpool.integrations.locust.session import GreenpoolSession
+
+
+class _Body(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._piece = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._piece.readinto(buffer):
+            return count
+        self._piece = io.BytesIO(next(self._pieces, b""))
+        return self._piece.readinto(buffer)
 
 
 class LocustResponse(Response):
@@ -75,6 +93,28 @@ class LocustResponse(Response):
         if decode_unicode or decode_content:
             return super().iter_content(chunk_size, decode_unicode=True)
         return super().iter_content(chunk_size)
+
+    @property
+    def stream(self) -> Self:
+        """FastHttpUser's name for the body as a file. The response itself is that file."""
+        return self
+
+    def read(self, size: int | None = None) -> bytes:
+        """Return the next ``size`` bytes of the body, or all the rest. May yield."""
+        return self._file.read(size)
+
+    def readline(self) -> bytes:
+        """Return the next line of the body, with its ending. May yield."""
+        return self._file.readline()
+
+    def release(self) -> None:
+        """FastHttpUser's name for ``close``."""
+        self.close()
+
+    @cached_property
+    def _file(self) -> io.BufferedReader[_Body]:
+        # It reads through a copy, since a cycle would keep a dropped stream's connection.
+        return io.BufferedReader(_Body(copy(self).iter_content()))
 
     def __enter__(self) -> Self:
         if not self._catching:

@@ -13,7 +13,7 @@ import gevent
 
 from greenpool.core.hubs import post
 from greenpool.http import ClientClosed, InvalidRequest, RequestError, Response
-from greenpool.integrations.locust.errors import bad_status
+from greenpool.integrations.locust.errors import bad_status, has_malformed_host
 from greenpool.integrations.locust.pools import Pools
 from greenpool.integrations.locust.response import FailedResponse, LocustResponse
 from greenpool.integrations.locust.sender import Sender, without_login
@@ -71,7 +71,7 @@ class GreenpoolSession(Sender):
             self._in_flight -= 1
             if self._ended and not self._in_flight:
                 self._leave()
-        seconds = monotonic() - started - wait
+        seconds = monotonic() - started
         if type(response) is FailedResponse:
             length = 0
         else:
@@ -163,8 +163,10 @@ class GreenpoolSession(Sender):
         while True:
             try:
                 response = self._send(method, url, options)
-            except InvalidRequest:
-                raise
+            except InvalidRequest as error:
+                if not has_malformed_host(url := self._full_url(url)):
+                    raise
+                return FailedResponse(method, url, error, 0.0, monotonic() - started), 0.0
             except ClientClosed as error:  # on purpose, which is no failure of the server's
                 self._forget_clients()
                 if error.sent:

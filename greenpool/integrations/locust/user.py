@@ -13,6 +13,7 @@ from locust.exception import StopTest
 from greenpool.core.options import check_count, check_seconds
 from greenpool.integrations.locust.pools import Pools
 from greenpool.integrations.locust.session import GreenpoolSession
+from greenpool.wire.private.locust import USERS
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
     from greenpool.core.options import PoolOptions
     from greenpool.wire.tls import Cert, Verify
+
+USERS.require()
 
 #: By the user class, or by the ``client_pool`` or ``pool_manager`` that they stand in for.
 _shared: WeakKeyDictionary[object, Pools] = WeakKeyDictionary()
@@ -54,7 +57,7 @@ class GreenpoolUser(User):
     max_retries: int = 0
 
     # What FastHttpUser and HttpUser have in place of some of the above.
-    insecure: bool = False
+    insecure: bool | None = None
     ssl_context_factory: Callable[..., SSLContext] | None = None
     proxy_host: str | None = None
     proxy_port: int | None = None
@@ -126,8 +129,15 @@ class GreenpoolUser(User):
         if self.ssl_context_factory is None:
             return False if self.insecure else self.verify
         if self.shared_pool is None and self.client_pool is None and self.pool_manager is None:
-            return self.ssl_context_factory()
+            return self._new_context(self.ssl_context_factory)
         # Users share connections only if they share a context.
         if type(self) not in _contexts:
-            _contexts[type(self)] = self.ssl_context_factory()
+            _contexts[type(self)] = self._new_context(self.ssl_context_factory)
         return _contexts[type(self)]
+
+    def _new_context(self, factory: Callable[..., SSLContext]) -> SSLContext:
+        """As with FastHttpUser, ``insecure`` then decides whether the host's name is checked."""
+        context = factory()
+        if self.insecure is not None:
+            context.check_hostname = not self.insecure
+        return context
