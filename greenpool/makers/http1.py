@@ -8,10 +8,11 @@ from typing import Any
 from urllib3.connection import HTTPConnection
 
 from greenpool.core.connection import Connection
-from greenpool.makers.http_base import HTTPLoan, HTTPMaker, as_bytes
+from greenpool.makers.http_base import HTTPLoan, HTTPMaker
 from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
 from greenpool.wire.dial import HTTP1_ONLY
+from greenpool.wire.framing import pieces_of
 from greenpool.wire.http1 import Http1
 from greenpool.wire.messages import field_line
 from greenpool.wire.origins import Origin, origin_of
@@ -72,7 +73,7 @@ class PooledHTTPConnection(HTTPLoan, HTTPConnection):  # type: ignore[misc]
         if self._reply_options is None:
             raise ConnectionError("send() must follow endheaders()")
         self.exchange.sent = False
-        all(map(self.exchange.write, as_bytes([data])))
+        all(map(self.exchange.write, pieces_of(data)))
 
 
 class Http1Connection(Connection[HTTPLoan]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from http.client import ResponseNotReady
 from typing import Any, cast
 
@@ -16,10 +16,12 @@ from greenpool.core.options import check_count, check_seconds
 from greenpool.core.redact import redact
 from greenpool.wire.channel import Channel
 from greenpool.wire.dial import dial
+from greenpool.wire.framing import BLOCK_SIZE as BLOCK_SIZE
+from greenpool.wire.framing import as_bytes as as_bytes
+from greenpool.wire.framing import frame_as_told, pieces_of
 from greenpool.wire.messages import (
     MAX_HEADER_SIZE,
     Exchange,
-    declared_length,
     field_line,
     token,
 )
@@ -31,7 +33,6 @@ from greenpool.wire.urllib3_reply import Urllib3Response
 #: A proxy's URL, or a function that gives one, or ``None``, for an origin.
 Proxy = str | Callable[[str], str | None] | None
 
-BLOCK_SIZE = 256 * 1024
 USER_AGENT = "greenpool"
 
 _find_unsendable = re.compile(r"[^\x21-\x7e]").search
@@ -112,23 +113,20 @@ class HTTPLoan:
     ) -> None:
         """Send a request for ``url``, which is a path and query. May yield."""
         self._check_start(method, url)
-        lines = []
-        given = {}
+        lines: dict[str, str] = {}
         for name, value in (headers or {}).items():
-            line = "" if value == SKIP_HEADER else field_line(name, value)
-            lowered = token(name).lower()
-            given[lowered] = line
-            if lowered not in ("content-length", "transfer-encoding"):
-                lines.append(line)
-        fields = self._default_fields(given) + "".join(lines)
-        chunks, length = body_to_chunks(body, method, BLOCK_SIZE)
-        if chunked or given.get("transfer-encoding"):
-            chunks, length = chunks or (), None
-        elif given.get("content-length"):
-            length = declared_length(given["content-length"])
-        payload: Any = None if chunks is None and length is None else as_bytes(chunks or ())
-        if type(body) is bytes and len(body) == length:
-            payload = body
+            key = token(name).lower()
+            lines[key] = lines.get(key, "") + (
+                "" if value == SKIP_HEADER else field_line(name, value)
+            )
+        if chunked:
+            lines["transfer-encoding"] = "Transfer-Encoding: chunked"
+        source = body.encode() if isinstance(body, str) else body
+        length = body_to_chunks(source, method, BLOCK_SIZE).content_length
+        payload, length = frame_as_told(lines, b"" if length == 0 else source, length)
+        if payload is not None and type(payload) is not bytes:
+            payload = pieces_of(payload, length)
+        fields = self._default_fields(lines) + "".join(lines.values())
         self._apply_timeout()
         self.exchange.send(method, url or "/", fields, payload, length, math.inf)
         self._reply_options = {
@@ -164,14 +162,3 @@ class HTTPLoan:
     def _apply_timeout(self) -> None:
         seconds = math.inf if self.timeout is None else check_seconds("timeout", self.timeout)
         self.exchange.set_timeout(seconds)
-
-
-def as_bytes(chunks: Iterable[Any]) -> Iterator[bytes | memoryview]:
-    """Give each chunk of a body in a form whose ``len`` counts bytes."""
-    for chunk in chunks:
-        if type(chunk) is bytes:
-            yield chunk
-        elif isinstance(chunk, str):
-            yield chunk.encode()
-        elif chunk:
-            yield memoryview(chunk).cast("B")

@@ -13,6 +13,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
 from urllib3.util import parse_url
 
 from greenpool.wire import tcp
+from greenpool.wire.contexts import offering
 from greenpool.wire.origins import Origin
 from greenpool.wire.tls import TLSSettings, handshake
 
@@ -42,8 +43,8 @@ class CooperativeContext:
         )
 
     def wrap_bio(self, *args: Any, **kwargs: Any) -> ssl.SSLObject:
-        self._context.set_alpn_protocols(self._protocols)
-        return self._context.wrap_bio(*args, **kwargs)
+        with offering(self._context, self._protocols):
+            return self._context.wrap_bio(*args, **kwargs)
 
 
 class _TunnelReply(HTTPResponse):

@@ -8,8 +8,9 @@ from time import monotonic
 
 from greenpool.wire.channel import Channel
 from greenpool.wire.errors import BadReply, NoReply
+from greenpool.wire.framing import Body, in_chunks, measured
 from greenpool.wire.http1_reply import HeadReader, Http1Reply
-from greenpool.wire.messages import EARLY_LIMIT, Body, answered_too_much, measured
+from greenpool.wire.messages import EARLY_LIMIT, answered_too_much
 
 #: Up to this size, copying a body onto its head is cheaper than a second system call.
 JOIN_LIMIT = 64 * 1024
@@ -84,9 +85,8 @@ class Http1:
             head = self.begin(method, target, f"{fields}{framing}\r\n", deadline)
             pieces = measured(body, length)  # type: ignore[arg-type]
             if length is None:
-                pieces = (b"".join((b"%x\r\n" % len(piece), piece, b"\r\n")) for piece in pieces)
+                pieces = in_chunks(pieces)
             whole = self.write(head) and all(map(self._write_in_time, pieces))
-            whole = whole and (length is not None or self.write(b"0\r\n\r\n"))
         self.sent = whole and not ("lose" in fields and asks_to_close(fields))
 
     def begin(self, method: str, target: str, fields: str, deadline: float) -> bytes:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import Protocol
 
 from greenpool.wire.errors import TooLarge
+from greenpool.wire.framing import Body, frame_as_told
 
 #: The default limit on a reply's head, interim replies included, and on its trailers.
 MAX_HEADER_SIZE = 256 * 1024
@@ -23,8 +24,6 @@ EARLY_LIMIT = 256 * 1024 * 1024
 
 #: Methods that can be sent twice without harm (RFC 9110, section 9.2.2).
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
-
-Body = bytes | Iterable[bytes | memoryview] | None
 
 _is_token = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _find_unsendable = re.compile(r"[^\x01-\x09\x0b\x0c\x0e-\xff]").search
@@ -67,25 +66,7 @@ def split_fields(text: str) -> list[tuple[str, str]]:
 
 def declared_length(line: str) -> int:
     """Return the number in a ``Content-Length`` field of the caller's."""
-    value = line.partition(":")[2].strip()
-    if not (value.isascii() and value.isdigit()):
-        raise ValueError(f"Content-Length must be a whole number, not {value!r}")
-    return int(value)
-
-
-def measured(
-    body: Iterable[bytes | memoryview], length: int | None
-) -> Iterator[bytes | memoryview]:
-    """Give a body's non-empty pieces. Surplus bytes would be taken for the next request."""
-    left = math.inf if length is None else length
-    for piece in body:
-        left -= len(piece)
-        if left < 0:
-            raise ValueError(f"the body is longer than its Content-Length, {length}")
-        if piece:
-            yield piece
-    if length is not None and left:
-        raise ValueError(f"the body is {left} bytes short of its Content-Length, {length}")
+    return frame_as_told({"content-length": line}, (), None)[1] or 0
 
 
 class Reply:

@@ -1,17 +1,17 @@
-"""TLS contexts, built once per setting, and handshakes that cooperate in any patch order."""
+"""TLS settings, and handshakes that cooperate in any patch order."""
 
 from __future__ import annotations
 
 import os
 import ssl
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, TypeVar
 
 import gevent.ssl
 from gevent.monkey import get_original
 from gevent.socket import socket
 
+from greenpool.wire.contexts import cached_context, offering
 from greenpool.wire.tcp import keep_from_children
 from greenpool.wire.tracking import TrackedSocket, track_io
 
@@ -54,12 +54,31 @@ class TLSSettings:
             return self._given
         defaults = (os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
         try:
-            versions = tuple(path and os.stat(path).st_mtime_ns for path in self._paths)
-            self._last = _build(self._verify, self._paths, self._password, (versions, defaults))
+            key = (self._verify, self._password, defaults)
+            self._last = cached_context(key, self._paths, self._build)
         except OSError:
             if self._last is None:  # otherwise the files are being replaced just now
                 raise
         return self._last
+
+    def _build(self) -> ssl.SSLContext:
+        authorities, certificate, key = self._paths
+        # gevent's class, whose setters still work if the process is patched afterwards.
+        context = gevent.ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.post_handshake_auth = True
+        context.hostname_checks_common_name = False
+        if not self._verify:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        elif authorities is None:
+            context.load_default_certs()
+        elif os.path.isdir(authorities):
+            context.load_verify_locations(capath=authorities)
+        else:
+            context.load_verify_locations(cafile=authorities)
+        if certificate is not None:
+            context.load_cert_chain(certificate, key, self._password or _refuse_to_prompt)
+        return context
 
 
 def _existing(name: str, path: Any) -> str:
@@ -70,29 +89,6 @@ def _existing(name: str, path: Any) -> str:
     if not os.path.exists(os.path.expanduser(path)):
         raise FileNotFoundError(f"{name}: no such file or folder: {os.fspath(path)!r}")
     return os.path.abspath(os.path.expanduser(path))
-
-
-@lru_cache(maxsize=128)
-def _build(
-    verify: bool, paths: tuple[str | None, ...], password: str | bytes | None, version: object
-) -> ssl.SSLContext:
-    authorities, certificate, key = paths
-    # gevent's class, whose setters still work if the process is patched afterwards.
-    context = gevent.ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.post_handshake_auth = True
-    context.hostname_checks_common_name = False
-    if not verify:
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-    elif authorities is None:
-        context.load_default_certs()
-    elif os.path.isdir(authorities):
-        context.load_verify_locations(capath=authorities)
-    else:
-        context.load_verify_locations(cafile=authorities)
-    if certificate is not None:
-        context.load_cert_chain(certificate, key, password or _refuse_to_prompt)
-    return context
 
 
 def _refuse_to_prompt() -> str:
@@ -111,12 +107,11 @@ def handshake(
     A standard context's own ``wrap_socket`` would return a socket that blocks the whole hub.
     """
     try:
-        if protocols is not None:
-            context.set_alpn_protocols(protocols)  # each socket takes its own copy
-        sock = secured = keep_from_children(
-            kind(sock, server_hostname=hostname, do_handshake_on_connect=False, _context=context)
-        )
-        secured.do_handshake()
+        with offering(context, protocols):
+            sock = secured = kind(
+                sock, server_hostname=hostname, do_handshake_on_connect=False, _context=context
+            )
+        keep_from_children(secured).do_handshake()
     except BaseException:
         sock.close()
         raise

@@ -7,10 +7,11 @@ import math
 from functools import lru_cache
 from time import monotonic
 
+from greenpool.wire.framing import Body, measured
 from greenpool.wire.http2.fields import Pair, to_pairs
 from greenpool.wire.http2.flow import Flow
 from greenpool.wire.http2.session import Session
-from greenpool.wire.messages import EARLY_LIMIT, Body, Reply, answered_too_much, measured
+from greenpool.wire.messages import EARLY_LIMIT, Reply, answered_too_much
 
 
 class Http2:
