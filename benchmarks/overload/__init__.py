@@ -1,0 +1,1 @@
+"""Goodput under overload, on real sockets."""
