@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from gevent.socket import socket
+from gevent.socket import MSG_PEEK, socket
 
 from greenpool.core.connection import Connection
 from greenpool.core.options import check_seconds
 from greenpool.core.redact import redact
+from greenpool.makers.endpoints import Endpoints, EndpointsOption
 from greenpool.wire import tcp
+from greenpool.wire.threads import hang_up, move_here
 from greenpool.wire.tracking import TrackedSocket
 
 if TYPE_CHECKING:
@@ -23,10 +25,12 @@ class SocketConnection(Connection[socket]):
     """A socket, which is lent again only after a finished exchange."""
 
     raw: TrackedSocket
+    movable = True
 
     def __init__(self, sock: TrackedSocket, read_timeout: float, expect_reply: bool) -> None:
         self.raw = sock
         self.local_address = tcp.local_address(sock)
+        self.peer = tcp.peer_address(sock)
         self._activity = sock.activity
         self._read_timeout = read_timeout
         self._expect_reply = expect_reply
@@ -38,6 +42,17 @@ class SocketConnection(Connection[socket]):
     def is_open(self) -> bool:
         """Anything to read on an idle socket is an end, an error or somebody else's reply."""
         return not self._readable()
+
+    def move(self) -> None:
+        move_here(self.raw)
+
+    def outcome(
+        self, raw: socket, error: BaseException | None
+    ) -> Literal["answered", "failed", "abandoned"] | None:
+        activity = self._activity
+        if not (activity.unfinished or (activity.unanswered and self._expect_reply)):
+            return "answered"
+        return "failed" if isinstance(error, OSError) or self._has_ended() else "abandoned"
 
     def reset(self, raw: socket, error: BaseException | None) -> bool:
         activity = self._activity
@@ -51,7 +66,14 @@ class SocketConnection(Connection[socket]):
         return self.raw.fileno()
 
     def close(self) -> None:
-        tcp.hang_up(self.raw)
+        hang_up(self.raw)
+
+    def _has_ended(self) -> bool:
+        """Say whether the peer has hung up. This looks beneath TLS, and takes nothing."""
+        try:
+            return bool(self._readable()) and not socket.recv(self.raw, 1, MSG_PEEK)
+        except OSError:
+            return not self.raw.closed
 
     def _put_timeouts_back(self) -> None:
         self.raw.settimeout(self._read_timeout)
@@ -80,7 +102,8 @@ class SocketMaker:
     """Makes gevent sockets for ``tcp://host:port``, ``tls://host:port`` and ``unix:///path``.
 
     ``on_connect(sock)`` runs a greeting or login, within the pool's ``connect_timeout``.
-    ``expect_reply=False`` is for protocols in which a send gets no answer.
+    ``expect_reply=False`` is for protocols in which a send gets no answer. ``endpoints`` says
+    where to connect, in place of the host's own addresses.
     """
 
     def __init__(
@@ -90,6 +113,7 @@ class SocketMaker:
         read_timeout: float = 60,
         on_connect: Callable[[socket], object] | None = None,
         expect_reply: bool = True,
+        endpoints: EndpointsOption = None,
     ) -> None:
         if ssl_context is not None:
             from greenpool.wire.tls import ANY_CONTEXT
@@ -101,6 +125,7 @@ class SocketMaker:
         self._ssl_context = ssl_context
         self._read_timeout = check_seconds("read_timeout", read_timeout)
         self._on_connect = on_connect
+        self._endpoints = Endpoints(endpoints)
         self._expect_reply = expect_reply
 
     def origin(self, uri: str) -> str:
@@ -110,7 +135,7 @@ class SocketMaker:
             raise ValueError(f"ssl_context was given, but {uri!r} is not a tls:// URI")
         if scheme == "unix":
             return f"unix://{quote(host)}"
-        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        return f"{scheme}://{tcp.join_address(host, port)}"
 
     def make_connection(self, uri: str) -> SocketConnection:
         """Connect, start TLS and run ``on_connect``. Yields."""
@@ -119,7 +144,7 @@ class SocketMaker:
         if scheme == "unix":
             sock = tcp.connect_unix(host, TrackedSocket)
         else:
-            sock = tcp.connect(host, port, TrackedSocket)
+            sock = self._endpoints.connect(self.origin(uri), host, port, TrackedSocket)
         try:
             tcp.detect_dead_peer(sock, self._read_timeout)
             sock.settimeout(self._read_timeout)
@@ -134,7 +159,7 @@ class SocketMaker:
                 sock.activity.unfinished = 0  # it may have waited in vain for an optional banner
             return kind(sock, self._read_timeout, self._expect_reply)
         except BaseException:
-            tcp.hang_up(sock)
+            hang_up(sock)
             raise
 
 

@@ -8,7 +8,7 @@ import math
 import os
 import select
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from gevent.monkey import get_original
 from gevent.socket import socket, wait_write
 
 from greenpool.forking import on_fork, sever
-from greenpool.wire.dns import resolve
+from greenpool.wire.dns import Address, resolve
 
 SocketT = TypeVar("SocketT", bound=socket)
 
@@ -50,29 +50,45 @@ def connect(
 
     ``prepare`` may set options on each socket before it connects.
     """
-    addresses = deque(resolve(host, port))
-    racing: dict[int, SocketT] = {}
-    failure: tuple[Any, ...] = ("the name has no address",)
+    return connect_first([(host, port)], kind, prepare)[0]
+
+
+def connect_first(
+    targets: Sequence[tuple[str, int]],
+    kind: type[SocketT],
+    prepare: Callable[[SocketT], None] | None = None,
+) -> tuple[SocketT, int]:
+    """Connect to the first host and port that answers, and say which. Yields, with no time limit.
+
+    If none does, it raises the last one's error.
+    """
+    untried = deque(enumerate(targets))
+    addresses: deque[Address] = deque()  # those that are left of the current target
+    racing: dict[int, tuple[SocketT, int]] = {}
+    failure: tuple[type[OSError], tuple[Any, ...]] = (OSError, ("the name has no address",))
     try:
-        while addresses or racing:
-            if addresses:
-                family, address = addresses.popleft()
-                try:
-                    sock = _begin(kind, family, address, prepare)
-                except OSError as error:
-                    failure = error.args
-                    continue
-                racing[sock.fileno()] = sock
-            for descriptor in _settled(list(racing), STAGGER if addresses else None):
-                sock = racing.pop(descriptor)
+        while untried or addresses or racing:
+            try:
+                if untried and not addresses:
+                    index, target = untried.popleft()
+                    addresses.extend(resolve(*target))
+                if addresses:
+                    sock = _begin(kind, *addresses.popleft(), prepare)
+                    racing[sock.fileno()] = (sock, index)
+            except OSError as error:
+                failure = (type(error), error.args)  # the error itself would hold this frame
+                continue
+            patience = STAGGER if untried or addresses else None
+            for descriptor in _settled(list(racing), patience) if racing else ():
+                sock, winner = racing.pop(descriptor)
                 if not (code := sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)):
                     sock.setblocking(True)
-                    return sock
+                    return sock, winner
                 sock.close()
-                failure = (code, os.strerror(code))
-        raise OSError(*failure)
+                failure = (OSError, (code, os.strerror(code)))
+        raise failure[0](*failure[1])
     finally:
-        for loser in racing.values():
+        for loser, _ in racing.values():
             loser.close()
 
 
@@ -169,16 +185,17 @@ def readable_probe(descriptor: int) -> Callable[[], object]:
 
 def local_address(sock: Any) -> str | None:
     address = sock.getsockname()
-    if not isinstance(address, tuple):
-        return None
-    return f"[{address[0]}]:{address[1]}" if ":" in address[0] else f"{address[0]}:{address[1]}"
+    return join_address(*address[:2]) if isinstance(address, tuple) else None
 
 
-def hang_up(sock: socket) -> None:
-    """Close ``sock`` now, even if a file made from it is still open."""
+def peer_address(sock: Any) -> str | None:
+    """Return the other end's host and port, or its path, or ``None`` if it has gone already."""
     try:
-        sock.shutdown(_socket.SHUT_RDWR)
+        address = getattr(sock, "socket", sock).getpeername()  # TLS within TLS wraps a socket
     except OSError:
-        pass
-    sock.close()
-    sock._real_close()  # type: ignore[attr-defined]
+        return None
+    return join_address(*address[:2]) if isinstance(address, tuple) else os.fsdecode(address)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,85 @@
+"""Where a maker's connections go: to a name's addresses, to ``endpoints=``, or to a Unix socket."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from greenpool.core.redact import redact
+from greenpool.wire import tcp
+
+#: ``"host:port"``, ``"[::1]:port"``, ``(host, port)``, or a host alone for the origin's port.
+Endpoint = str | tuple[str, int]
+#: A list, or a function that gives one for an origin. ``None`` leaves it to DNS.
+EndpointsOption = Iterable[Endpoint] | Callable[[str], Iterable[Endpoint] | None] | None
+
+_match_endpoint = re.compile(r"(?:\[(.*:.*)\]|([^:]+))(?::([0-9]{1,5}))?").fullmatch
+_is_name = re.compile(r"(?![0-9.]+$)[\w-]{1,63}(?:\.[\w-]{1,63})*\.?").fullmatch
+
+
+class Endpoints:
+    """A maker's ``endpoints`` and ``unix_socket`` settings, which it checks at once."""
+
+    def __init__(
+        self, endpoints: EndpointsOption = None, unix_socket: str | os.PathLike[str] | None = None
+    ) -> None:
+        if unix_socket is not None:
+            if endpoints is not None:
+                raise ValueError("give endpoints or unix_socket, not both")
+            if not isinstance(unix_socket, str | os.PathLike):
+                raise TypeError(f"unix_socket must be a path, not {unix_socket!r}")
+            if not (unix_socket := os.fspath(unix_socket)):
+                raise ValueError("unix_socket is an empty path")
+        self._unix_socket = unix_socket
+        self._given = endpoints if endpoints is None or callable(endpoints) else _listed(endpoints)
+
+    def connect(self, origin: str, host: str, port: int, kind: type[tcp.SocketT]) -> tcp.SocketT:
+        """Connect to an endpoint of ``origin``. Yields, with no time limit."""
+        if self._unix_socket is not None:
+            return tcp.connect_unix(self._unix_socket, kind)
+        given = self._given(origin) if callable(self._given) else self._given
+        if given is None:
+            return tcp.connect(host.strip("[]"), port, kind)
+        return tcp.connect_first([_parse(endpoint, port) for endpoint in _listed(given)], kind)[0]
+
+
+def only_for(origin: str, endpoints: EndpointsOption) -> EndpointsOption:
+    """Check a list, and keep it to one origin. A function decides that for itself."""
+    if endpoints is None or callable(endpoints):
+        return endpoints
+    return {origin: _listed(endpoints)}.get
+
+
+def _listed(endpoints: Iterable[Endpoint]) -> list[Endpoint]:
+    if isinstance(endpoints, str | bytes | Mapping) or not isinstance(endpoints, Iterable):
+        kind = type(endpoints).__name__
+        raise TypeError(f"endpoints must be a list such as ['10.0.0.4:8443'], not a {kind}")
+    if not (listed := list(endpoints)):
+        raise ValueError("the list of endpoints is empty")
+    for endpoint in listed:
+        _parse(endpoint, 1)
+    return listed
+
+
+def _parse(endpoint: Endpoint, default_port: int) -> tuple[str, int]:
+    """Return an endpoint's host, in its one spelling, and its port."""
+    host: object = None
+    port: object = default_port
+    if isinstance(endpoint, str):
+        if match := _match_endpoint(endpoint.strip()):
+            host, port = match[1] or match[2], int(match[3] or default_port)
+        else:
+            host = endpoint.strip()  # perhaps an IPv6 address with no brackets
+    elif isinstance(endpoint, tuple | list) and len(endpoint) == 2:
+        host, port = endpoint
+    if isinstance(host, str) and type(port) is int and 0 < port < 65536:
+        if _is_name(host):
+            return host.lower(), port
+        try:
+            return str(ipaddress.ip_address(host.strip("[]"))), port
+        except ValueError:
+            pass
+    shown = redact(endpoint) if isinstance(endpoint, str) else endpoint
+    raise ValueError(f"the endpoint {shown!r} is not a host and port, such as '10.0.0.4:8443'")
