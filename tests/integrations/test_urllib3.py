@@ -190,3 +190,30 @@ def test_the_order_of_patching_and_importing_does_not_matter(order, certs):
     with Recorder(answer, certs.server_context()) as server:
         output = run_python("\n".join(script), server.url, certs.ca)
     assert output.split() == ["ok"] * 8 + ["8"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "del urllib3.HTTPConnectionPool._raise_timeout",
+        "init = urllib3.HTTPResponse.__init__; urllib3.HTTPResponse.__init__ ="
+        " lambda self, **named: init(self, **named) or setattr(self, '_trailers', [])",
+    ],
+    ids=["a name has gone", "a field is new"],
+)
+def test_an_unknown_urllib3_draws_one_warning_and_runs_on_stock_code(change, nginx):
+    script = f"""
+        import sys, warnings, requests, urllib3
+        {change}
+        import greenpool.integrations.requests
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", RuntimeWarning)
+            patch = greenpool.patch_urllib3()
+            manager = greenpool.integrations.urllib3.PoolManager()
+            print(requests.get(sys.argv[1]).status_code, manager.request("GET", sys.argv[1]).status)
+        print(patch.stats().borrows, manager.stats().borrows)
+        [warning] = caught
+        print(warning.message)
+    """
+    output = run_python(script, nginx.url)
+    assert output.startswith("200 200\n0 0\ngreenpool does not support this release of urllib3")

@@ -6,7 +6,7 @@ import http.client
 import math
 import re
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cache, partial
 from time import monotonic
@@ -14,28 +14,28 @@ from typing import TYPE_CHECKING, Any
 
 import gevent
 import urllib3
-from urllib3.util import SKIP_HEADER, Timeout
-from urllib3.util.request import body_to_chunks
+from urllib3.util import Timeout
 
 from greenpool.core.hubs import FOREVER, post
 from greenpool.core.loans import current_error
 from greenpool.core.token import Token
 from greenpool.integrations.urllib3.contexts import standing_in
 from greenpool.integrations.urllib3.family import Berth, Family, Lender
-from greenpool.integrations.urllib3.hooks import Hooks
-from greenpool.integrations.urllib3.responses import FastResponse, HTTPResponse, replaying
+from greenpool.integrations.urllib3.heads import frames, host_field, plain_fields
+from greenpool.integrations.urllib3.hooks import Watch, watch_exchanges
+from greenpool.integrations.urllib3.responses import FastResponse, HTTPResponse, Replay
 from greenpool.integrations.urllib3.sockets import (
     Socket,
     SocketChannel,
     SSLSocket,
-    cooperative,
-    take_over,
+    open_socket,
 )
-from greenpool.makers.http_base import as_bytes
+from greenpool.integrations.urllib3.support import is_supported
 from greenpool.wire import tcp
-from greenpool.wire.errors import BadReply, NoReply, TooLarge
+from greenpool.wire.errors import BadReply, NoReply
 from greenpool.wire.http1 import JOIN_LIMIT, Http1, asks_to_close
-from greenpool.wire.messages import MAX_HEADER_SIZE, field_line
+from greenpool.wire.http1_reply import Http1Reply
+from greenpool.wire.private import botocore
 
 if TYPE_CHECKING:
     from urllib3.connection import HTTPConnection as _Stock
@@ -48,11 +48,16 @@ _KNOWN = {
     "botocore.awsrequest.AWSHTTPConnection",
     "botocore.awsrequest.AWSHTTPSConnection",
 }
-_USER_AGENT = f"User-Agent: python-urllib3/{urllib3.__version__}\r\n"  # type: ignore[attr-defined]
-_PLAIN_METHODS = frozenset({"GET", "POST", "PUT", "DELETE", "HEAD", "PATCH", "OPTIONS"})
+#: What ``http.client`` and urllib3 hold between exchanges.
+_IDLE = {
+    "_HTTPConnection__state": "Idle",
+    "_HTTPConnection__response": None,
+    "_response_options": None,
+}
+#: ``http.client`` takes a hundred lines of 64 KiB.
+_MAX_HEADER_SIZE = 100 * 64 * 1024
 
-_is_plain_target = re.compile(r"/[\x21-\x7e]*").fullmatch
-_find_special = re.compile(r"\n(?:transfer-encoding|expect|upgrade):").search
+_is_interim = re.compile(rb"HTTP/\S+\s+1(?!01)\d\d\s").match
 
 
 class Pooled(_Stock):
@@ -63,8 +68,10 @@ class Pooled(_Stock):
     settings: tuple[Any, ...]
     #: It has carried a request since it connected.
     used = False
+    #: What bounds each wait to send, for a request that has no connect timeout.
+    send_timeout: float | None = None
 
-    _hooks: Hooks
+    _watch: Watch
     _loan: tuple[Lender, Token[Berth]] | None = None
     _hub: Any
     _exchange: Http1 | None = None
@@ -72,9 +79,16 @@ class Pooled(_Stock):
     _host_field = ""
     _awaiting_head = False
     _handshake: gevent.Timeout | None = None
-    #: What the reply to a request that took the short cut will need.
+    #: Nothing has asked to see this exchange go through ``http.client``.
+    _unhooked = False
+    #: The head that urllib3 sent, in lower case, and how many bytes followed it.
+    _head: str | None = None
+    _body_length = 0.0
+    #: botocore sets this when it reads a status line in place of "100 Continue".
+    _response_received = False
+    #: What the reply to the last request will need.
     _asked: dict[str, Any] | None = None
-    #: The body of the last reply. ``None`` between a request and its reply.
+    #: The body of the reply that is being read.
     _file: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,20 +138,16 @@ class Pooled(_Stock):
         return self._channel is not None and self._channel.is_quiet()
 
     def _finish(self) -> bool:
-        file, exchange = self._file, self._exchange
-        if exchange is None or self.sock is None or (self.used and file is None):
+        """Say whether the parser saw a whole, final reply to a whole request, and no more."""
+        if self._exchange is None or self.sock is None or not self._exchange.finish():
             return False
-        if isinstance(file, http.client.HTTPResponse) and (file.length or not file.isclosed()):
-            return False
-        if not exchange.finish():
-            return False
-        self._file = _NOTHING
+        self._file = None
         return True
 
     def _leave_to_reader(self) -> None:
         """A response that is released early can still be read, so it gets the socket."""
         file, channel = self._file, self._channel
-        if channel is None or channel.closed or file is None or file is _NOTHING or file.isclosed():
+        if channel is None or channel.closed or file is None or file.isclosed():
             self.hang_up()
             return
         weakref.finalize(file, post, self._hub, channel.close).atexit = False
@@ -172,8 +182,7 @@ class Pooled(_Stock):
             self._loan[0].connected(self._loan[1].raw, monotonic() - started)
 
     def _new_conn(self) -> Any:
-        dial = cooperative(super()._new_conn)
-        sock = take_over(dial(), self.family.read_timeout, self.socket_options)
+        sock = open_socket(super()._new_conn)
         # Only now: a name may have several addresses, and urllib3 gives each the whole timeout.
         if self._handshake is not None:
             self._handshake.start()
@@ -185,21 +194,22 @@ class Pooled(_Stock):
         outer = getattr(self.sock, "socket", self.sock)
         if not isinstance(outer, (Socket, SSLSocket)):
             return
-        self._channel = SocketChannel(self.sock, self.family.read_timeout)
-        self._exchange = Http1(self._channel, MAX_HEADER_SIZE)
+        self._channel = SocketChannel(self.sock)
+        self._exchange = Http1(self._channel, _MAX_HEADER_SIZE)
         if self._loan is not None:
             self._loan[1].raw.local_address = tcp.local_address(outer)
 
     def close(self) -> None:
-        channel, self._channel, self._exchange = self._channel, None, None
-        file, self._file, self._asked = self._file, None, None
-        self.used = False
-        if channel is not None and file is not None:
-            channel.close()
-        super().close()
         # http.client closes a connection before it reads a body that ends with the connection.
-        if not self._awaiting_head:
-            self.give_back()
+        if self._awaiting_head:
+            return
+        channel, self._channel, self._exchange = self._channel, None, None
+        self._file = self._asked = None
+        if channel is not None and self.used:
+            channel.close()
+        self.used = False
+        super().close()
+        self.give_back()
 
     # The exchange
 
@@ -213,142 +223,173 @@ class Pooled(_Stock):
         chunked: bool = False,
         **options: Any,
     ) -> None:
-        """Send a request: a plain one directly, and any other through ``http.client``."""
-        plain = not chunked and self._hooks.are_absent(self)
-        data = body.encode() if plain and type(body) is str else body
-        fields = self._plain_fields(method, url, data, headers or {}) if plain else None
-        limited = self.timeout is None and self.family.read_timeout < math.inf
+        """Send a request: a plain one directly, and any other as urllib3 frames it. May yield.
+
+        As on stock code, all of it is sent before any of the reply is read. A server that answers
+        early may still want the body, and expect the next request on the same connection.
+        """
+        self._unhooked = (
+            self._watch.untouched()
+            and self.response_class is http.client.HTTPResponse
+            and not self.debuglevel
+            and self._http_vsn == 11  # type: ignore[attr-defined]
+        )
+        data = body.encode() if type(body) is str else body
+        fields = None
+        if self._unhooked and not chunked and (data is None or type(data) is bytes):
+            host = self._host_field or self._find_host_field()
+            fields = plain_fields(method, url, host, headers or {}, data)
+        limited = self.timeout is None and self.send_timeout is not None
         if self.sock is None and (fields is not None or limited):
             self.connect()
         if limited:
-            self.timeout = self.family.read_timeout
+            self.timeout = self.send_timeout
         self.used = True
-        self._file = self._asked = None
+        self._file = None
+        self._asked = {**options, "request_method": method, "request_url": url}
         exchange, channel = self._exchange, self._channel
         if fields is None or exchange is None or channel is None:
-            super().request(method, url, body, headers, chunked=chunked, **options)
+            self._stock_request(method, url, body, headers, chunked=chunked, **options)
             return
         if channel.sock.timeout != self.timeout:
             self.sock.settimeout(self.timeout)
-        channel.heard = []
         head = exchange.begin(method, url, fields, math.inf)
-        if data is None or (type(data) is bytes and len(data) <= JOIN_LIMIT):
-            whole = exchange.write(head + data if data else head)
+        if data is None or len(data) <= JOIN_LIMIT:
+            channel.send_all(head + data if data else head)
         else:
-            chunks = body_to_chunks(data, method, self.blocksize).chunks or ()
-            whole = _write_all(exchange, head, chunks, fields)
-        exchange.sent = whole and not ("lose" in fields and asks_to_close(fields))
-        options["request_method"] = method
-        options["request_url"] = url
-        self._asked = options
+            channel.send_all(head)
+            channel.send_all(data)
+        exchange.sent = not ("lose" in fields and asks_to_close(fields))
+
+    def send(self, data: Any) -> None:
+        """Send a piece of a request that urllib3 frames, and keep count. May yield."""
+        is_bytes = type(data) is bytes
+        if self._head is None and is_bytes:
+            self._head = data.decode("latin-1").lower()
+        else:
+            self._body_length += len(data) if is_bytes else _size_of(data)
+        channel = self._channel
+        if is_bytes and self._unhooked and channel is not None and not self._response_received:
+            channel.send_all(data)
+        else:
+            super().send(data)
 
     def getresponse(self) -> urllib3.HTTPResponse:  # type: ignore[override]
         """Wait for the reply. Yields."""
         options, self._asked = self._asked, None
         exchange, channel = self._exchange, self._channel
         if options is None or exchange is None or channel is None:
-            return self._stock_response()
+            return self._stock_response(self.response_class)
         if channel.sock.timeout != self.timeout:
             self.sock.settimeout(self.timeout)
-        try:
-            reply = exchange.receive()
-        except NoReply as error:
-            text = "Remote end closed connection without response"
-            raise error.__cause__ or http.client.RemoteDisconnected(text) from None
-        except (BadReply, TooLarge):
-            reply = None
-        finally:
-            heard, channel.heard = channel.heard, None
-        if reply is None or not reply.keep_alive:
-            data = b"".join(heard or ())
-            if reply is None or reply.head.encode("latin-1") not in data:  # it was tidied
-                return self._second_opinion(data, **options)
+        if not self._unhooked:
+            return self._stock_response(partial(self._await_response, self.response_class))
+        if self._response_options is not None:  # http.client sent it, and expects to read the reply
+            vars(self).update(_IDLE)
+        reply, heard = self._receive()
+        if reply is None or not (reply.keep_alive or reply.head.encode("latin-1") in heard):
+            return self._second_opinion(heard, **options)
         response = FastResponse.of(reply, channel.close, channel.sock, **options)
         response.version_string = "HTTP/1.1"  # urllib3 gives the request's
         self._file = response._original_response
         return response
 
-    def _stock_response(self) -> urllib3.HTTPResponse:
-        self._awaiting_head = True
+    def _stock_request(self, method: str, url: str, *args: Any, **options: Any) -> None:
+        self._head, self._body_length = None, 0
+        whole = False
+        try:
+            super().request(method, url, *args, **options)
+            whole = not self._response_received
+        finally:
+            head: str = self._head or ""
+            # Whoever asks for another protocol looks for http.client's file, to take the socket.
+            if self._response_received or method == "CONNECT" or "\nupgrade:" in head:
+                self._unhooked = False
+            if (exchange := self._exchange) is not None:
+                exchange.begin(method, "/", "", math.inf)
+                exchange.sent = (
+                    whole and frames(head, self._body_length) and not asks_to_close(head)
+                )
+
+    def _receive(self) -> tuple[Http1Reply | None, bytes]:
+        """Return the final reply, unless the parser refuses it, and all that was read. Yields."""
+        exchange, channel = self._exchange, self._channel
+        assert exchange is not None and channel is not None
+        heard = channel.heard = []
+        try:
+            reply = exchange.receive()
+        except NoReply as error:
+            text = "Remote end closed connection without response"
+            raise error.__cause__ or http.client.RemoteDisconnected(text) from None
+        except BadReply as error:
+            if error.__cause__ is not None:  # a reset, which a second read would not see
+                raise error.__cause__ from None
+            reply = None
+        finally:
+            channel.heard = None
+        return reply, b"".join(heard)
+
+    def _await_response(self, kind: Any, *args: Any, **kwargs: Any) -> http.client.HTTPResponse:
+        """Stand in for ``response_class``, so that a tracer's span covers the wait. Yields."""
+        reply, heard = (None, b"") if self._response_received else self._receive()
+        assert self._channel is not None
+        return Replay(self.sock, self._channel, heard, reply).open_response(kind, *args, **kwargs)
+
+    def _second_opinion(
+        self, heard: bytes, request_method: str, request_url: str, **options: Any
+    ) -> urllib3.HTTPResponse:
+        """Let ``http.client`` accept or refuse a reply that breaks the rules. May yield."""
+        self.send = lambda data: None  # type: ignore[method-assign]
+        try:
+            super().request(request_method, request_url, **options)  # only to put it in step
+        finally:
+            del self.send
+        assert self._channel is not None and self._exchange is not None
+        self._exchange.sent = False
+        replay = Replay(self.sock, self._channel, heard, None)
+        return self._stock_response(partial(replay.open_response, self.response_class))
+
+    def _stock_response(self, make: Any) -> urllib3.HTTPResponse:
+        """Have urllib3 make the response, around the ``http.client`` one that ``make`` gives."""
+        usual, self.response_class = self.response_class, make
+        self._awaiting_head = self._channel is not None
         try:
             response = super().getresponse()
         finally:
             self._awaiting_head = False
+            self.response_class = usual
+        vars(self).update(_IDLE)
         self._file = response._original_response
         if type(response) is urllib3.HTTPResponse:
             response.__class__ = HTTPResponse
         return response
 
-    def _second_opinion(
-        self, heard: bytes, request_method: str, request_url: str, **options: Any
-    ) -> urllib3.HTTPResponse:
-        """Let ``http.client`` accept or refuse a head that breaks the rules. Yields.
-
-        The exchange stays unfinished, so the connection is not used again.
-        """
-        self.send = lambda data: None  # type: ignore[method-assign]
-        self.response_class = partial(replaying, heard)  # type: ignore[assignment]
-        try:
-            super().request(request_method, request_url, **options)  # only to put it in step
-            return self._stock_response()
-        finally:
-            del self.send, self.response_class
-
-    def _plain_fields(
-        self, method: str, url: str, body: Any, headers: Mapping[str, str]
-    ) -> str | None:
-        """Return the fields as urllib3 would send them, or ``None`` if it has to decide."""
-        if not (method in _PLAIN_METHODS and _is_plain_target(url)):
-            return None
-        try:
-            given = "".join([field_line(name, value) for name, value in headers.items()])
-        except (TypeError, ValueError):
-            return None
-        lowered = "\n" + given.lower()
-        if given and (SKIP_HEADER in given or _find_special(lowered)):
-            return None
-        own = ""
-        if "\nhost:" not in lowered and not (own := self._host_field or self._find_host_field()):
-            return None
-        if "\naccept-encoding:" not in lowered:
-            own += "Accept-Encoding: identity\r\n"
-        if body is not None and type(body) is not bytes:
-            if "\ncontent-length:" not in lowered:
-                return None
-        elif "\ncontent-length:" in lowered:
-            if f"\ncontent-length: {len(body or b'')}\r" not in lowered:
-                return None
-        elif body is not None or method != "GET":
-            length = body_to_chunks(body, method, 1).content_length
-            own += "" if length is None else f"Content-Length: {length}\r\n"
-        return own + given if "\nuser-agent:" in lowered else own + _USER_AGENT + given
-
     def _find_host_field(self) -> str:
         host, port = self.host, self.port
         if self._tunnel_host:
             host, port = self._tunnel_host, self._tunnel_port or port
-        if host.isascii() and host.isprintable() and not any(mark in host for mark in " %["):
-            name = f"[{host}]" if ":" in host else host
-            ending = "" if port == self.default_port else f":{port}"
-            self._host_field = f"Host: {name}{ending}\r\n"
+        self._host_field = host_field(host, port, self.default_port)
         return self._host_field
 
+    def _is_100_continue_status(self, line: bytes) -> bool:
+        """botocore asks this, and would take any other interim reply for the final one."""
+        return bool(_is_interim(line))
 
-#: In place of the last reply's body, once that is done with.
-_NOTHING = object()
-_OURS = {*vars(Pooled), "family", "settings", "_hub"}
+    def _consume_headers(self, file: Any) -> None:
+        """botocore skips an interim reply with this. Its own never stops if the server hangs up."""
+        http.client.parse_headers(file)
+        if self._channel is not None:
+            self._channel.was_bypassed = True
 
 
-def _write_all(exchange: Http1, head: bytes, chunks: Iterable[Any], fields: str) -> bool:
-    """Send a request, and say whether the server got just the body that it was promised."""
-    if not exchange.write(head):
-        return False
-    length = 0
-    for chunk in as_bytes(chunks):
-        length += len(chunk)
-        if not exchange.write(chunk):
-            return False
-    return f"\ncontent-length: {length}\r" in f"\n{fields.lower()}"
+_OURS = {*vars(Pooled), "family", "settings", "_hub"} - {"_response_received"}
+
+
+def _size_of(data: Any) -> float:
+    try:
+        return memoryview(data).nbytes
+    except TypeError:  # a file or an iterable, which http.client also takes
+        return math.nan
 
 
 @cache
@@ -356,5 +397,8 @@ def pooled_connection_class(stock: object) -> type[Pooled] | None:
     """Return the pooled twin of a connection class, or ``None`` if it is not one that we know."""
     if not isinstance(stock, type) or f"{stock.__module__}.{stock.__qualname__}" not in _KNOWN:
         return None
+    if stock.__module__.startswith("botocore") and not is_supported(botocore.CONNECTIONS):
+        return None
+    members = {"_watch": watch_exchanges(stock), "__module__": __name__}
     # The same name, since it shows in urllib3's messages.
-    return type(stock.__name__, (Pooled, stock), {"_hooks": Hooks(stock), "__module__": __name__})
+    return type(stock.__name__, (Pooled, stock), members)

@@ -7,7 +7,7 @@ import os
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,6 +19,7 @@ from urllib3.util import ssl_
 from greenpool.integrations.urllib3.early_imports import mend_early_imports
 from greenpool.integrations.urllib3.hooks import is_original
 from greenpool.integrations.urllib3.sockets import TLS_SOCKETS, SSLSocket
+from greenpool.wire.contexts import cached_context, file_versions
 from greenpool.wire.dial import CooperativeContext
 from greenpool.wire.tls import ANY_CONTEXT, handshake
 
@@ -56,18 +57,6 @@ def can_stand_in(kind: Any) -> bool:
     )
 
 
-def versions(*paths: Any) -> tuple[object, ...]:
-    """Return something that changes whenever one of the files does."""
-    found = []
-    for path in filter(None, paths):
-        try:
-            status = os.stat(path)
-            found.append((status.st_ino, status.st_size, status.st_mtime_ns))
-        except OSError:  # loading it will say so
-            found.append((0, 0, 0))
-    return tuple(found)
-
-
 def _passed_on(name: str) -> Any:
     native = getattr(_ssl._SSLContext, name)  # its setter works in any patch order
 
@@ -98,7 +87,7 @@ class StandIn(CooperativeContext):
 
     def _load(self, method: str, paths: tuple[Any, Any], extra: Any) -> None:
         loaded = _loaded.setdefault(self._context, {})
-        wanted = (paths, versions(*paths), extra)
+        wanted = (paths, file_versions(*paths), extra)
         if loaded.get(method) != wanted:
             loaded.pop(method, None)
             getattr(self._context, method)(*paths, extra)
@@ -136,22 +125,22 @@ def _default(connection: Any, checks: tuple[Any, Any], identity: tuple[Any, ...]
         connection.ssl_maximum_version,
     )
     system = () if any(paths) or data else ssl.get_default_verify_paths()[:2]
-    rest = (
+    key = (
+        settings,
+        tuple(map(_hashable, (data, *identity))),
         checks[0] is None and not checks[1],
-        tuple(map(_hashable, identity)),
-        versions(*paths, *system, *identity[:2]),
         os.environ.get("SSLKEYLOGFILE"),
         _stock.create_urllib3_context,
     )
-    return _build(settings, (*paths, _hashable(data)), rest)
+    files = (*paths, *system, *identity[:2])
+    return cached_context(key, files, partial(_build, settings, (*paths, data)))
 
 
 def _hashable(value: Any) -> Any:
     return bytes(value) if isinstance(value, (bytearray, memoryview)) else value
 
 
-@lru_cache(maxsize=128)
-def _build(settings: tuple[Any, ...], authorities: tuple[Any, ...], rest: object) -> ssl.SSLContext:
+def _build(settings: tuple[Any, ...], authorities: tuple[Any, ...]) -> ssl.SSLContext:
     mend_early_imports()
     version, mode, lowest, highest = settings
     context: ssl.SSLContext = _stock.create_urllib3_context(

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import _socket
 import http.client
 from operator import attrgetter, is_
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import urllib3
 
 _HOMES = frozenset(
     {
+        "botocore.awsrequest",
+        "gevent._socketcommon",
         "gevent.ssl",
         "http.client",
         "socket",
@@ -22,35 +25,62 @@ _HOMES = frozenset(
     }
 )
 
-_steps = attrgetter("request", "putrequest", "putheader", "endheaders", "send", "getresponse")
-_reading = attrgetter("__init__", "read")
-
 
 def is_original(function: Any) -> bool:
     """Say whether a function is its library's own. A wrapper can copy anything but its globals."""
-    return type(function) is FunctionType and function.__globals__.get("__name__") in _HOMES
+    if type(function) is FunctionType:
+        return function.__globals__.get("__name__") in _HOMES
+    return function is _socket.socket.connect
 
 
-class Hooks:
-    """Watches the methods that the short cut would skip. Tracers and botocore replace them."""
+class Watch:
+    """Watches some functions, each named by a dotted path that starts at one of ``roots``."""
 
-    def __init__(self, stock: type) -> None:
-        self._stock = stock
-        self._root = stock.__mro__[-2]  # http.client's
+    def __init__(self, *paths: str, **roots: object) -> None:
+        self._look = attrgetter(*paths)
+        self._roots = SimpleNamespace(**roots)
         self._seen: tuple[object, ...] = (None,)
-        self._absent = False
+        self._untouched = False
 
-    def are_absent(self, connection: Any) -> bool:
-        reply = http.client.HTTPResponse
-        if connection.response_class is not reply:
+    def untouched(self) -> bool:
+        """Say whether each of them is its library's own just now."""
+        try:
+            functions = self._look(self._roots)
+        except AttributeError:  # something on the way has been replaced
             return False
-        methods = (
-            *_steps(self._stock),
-            *_steps(self._root),
-            *_reading(reply),
-            *_reading(urllib3.HTTPResponse),
-        )
-        if not all(map(is_, methods, self._seen)):  # a proxy would pass for equal
-            self._absent = all(map(is_original, methods))
-            self._seen = methods
-        return self._absent and not connection.debuglevel and connection._http_vsn == 11
+        if not all(map(is_, functions, self._seen)):  # a proxy would pass for equal
+            self._untouched = all(map(is_original, functions))
+            self._seen = functions
+        return self._untouched
+
+
+def watch_exchanges(stock: type) -> Watch:
+    """Watch the methods that send a request and read its reply. Tracers replace them."""
+    steps = ("request", "putrequest", "putheader", "endheaders", "send", "getresponse")
+    # botocore's class has a request and a send of its own, which call urllib3's.
+    classes = {"stock": stock, "base": http.client.HTTPConnection}
+    paths = [f"{name}.{step}" for name in classes for step in steps]
+    if stock.__module__ != urllib3.connection.__name__:
+        classes["middle"] = stock.__bases__[-1]
+        paths += ["middle.request", "middle.send"]
+    return Watch(
+        *paths,
+        *("reply.__init__", "reply.read", "response.__init__", "response.read"),
+        **classes,
+        reply=http.client.HTTPResponse,
+        response=urllib3.HTTPResponse,
+    )
+
+
+#: The steps of opening a socket. Programs replace them to steer calls, or to vet addresses.
+dialing = Watch(
+    "module.connection.socket.getaddrinfo",
+    "module.connection.socket.socket.connect",
+    "module.connection.create_connection",
+    "module.connection.allowed_gai_family",
+    "module.connection._set_socket_options",
+    "module.HTTPConnection.connect",
+    "module.HTTPConnection._new_conn",
+    "module.HTTPSConnection._new_conn",
+    module=urllib3.connection,
+)

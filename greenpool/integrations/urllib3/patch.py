@@ -15,6 +15,7 @@ from greenpool.integrations.urllib3.early_imports import mend_early_imports
 from greenpool.integrations.urllib3.family import DropInOptions, Family
 from greenpool.integrations.urllib3.managers import remembering_keys
 from greenpool.integrations.urllib3.pools import Served, serve
+from greenpool.integrations.urllib3.support import is_supported
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -50,6 +51,8 @@ class Patch(Family):
 
     def _install(self) -> None:
         Family.everyones = self
+        if not is_supported():
+            return
         # Every request passes here first, in whatever subclass, and no other tool wraps it. So
         # pools that exist already are caught too, and botocore need not be imported.
         self._replace(HTTPConnectionPool, "_get_timeout", self._adopting)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import http.client
 import math
 import re
 import socket
@@ -24,9 +23,12 @@ from urllib3.exceptions import (
 from greenpool.core.errors import BorrowTimeout, PoolClosed, PoolFull
 from greenpool.core.token import Token
 from greenpool.integrations.urllib3.connections import Pooled, pooled_connection_class
-from greenpool.integrations.urllib3.contexts import can_stand_in, is_plain, versions
+from greenpool.integrations.urllib3.contexts import can_stand_in, is_plain
 from greenpool.integrations.urllib3.family import Berth, Family, Lender
+from greenpool.integrations.urllib3.hooks import dialing
 from greenpool.integrations.urllib3.sockets import REAL_SOCKETS, in_blocking_thread, is_unpatched
+from greenpool.integrations.urllib3.support import is_supported
+from greenpool.wire.contexts import file_versions
 from greenpool.wire.http1 import PEER_GONE
 from greenpool.wire.messages import IDEMPOTENT
 from greenpool.wire.origins import DEFAULT_PORTS
@@ -40,6 +42,9 @@ else:
 _SEAMS = frozenset({"_get_conn", "_put_conn", "_new_conn", "_make_request", "QueueCls"})
 #: What requests and botocore change on a pool before each request. The files come first.
 _MUTABLE = ("ca_certs", "ca_cert_dir", "cert_file", "key_file", "cert_reqs")
+
+#: Methods that change nothing on the server (RFC 9110, section 9.2.1).
+_SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 
 _STOCK_MODULE = vars(connectionpool)
 
@@ -83,6 +88,8 @@ class Served(_Stock):
             return super()._get_conn(timeout)
         # Borrowing may yield, and another request may change these meanwhile.
         settings = _settings_of(self) if isinstance(self, HTTPSConnectionPool) else ()
+        if self._shared_idle and not dialing.untouched():
+            self._shared_idle = 0.0  # the program expects to see this call's connect
         lender = self._lender(settings)
         while True:
             token = self._borrow(lender, timeout)
@@ -119,36 +126,41 @@ class Served(_Stock):
     def _make_request(self, conn: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(conn, Pooled):
             return super()._make_request(conn, method, url, *args, **kwargs)
+        if self._family.read_timeout < math.inf:
+            timeout = self._get_timeout(kwargs.get("timeout", Timeout.DEFAULT_TIMEOUT))
+            conn.send_timeout = timeout.read_timeout if timeout.total is None else None
         try:
             if self._shared_idle:
-                return self._make_shared_request(conn, method, url, **kwargs)
-            return super()._make_request(conn, method, url, *args, **kwargs)
+                self._prepare_shared(conn, method, **kwargs)
+            reused = conn.used
+            try:
+                response = super()._make_request(conn, method, url, *args, **kwargs)
+            except PEER_GONE:
+                if not (reused and self._shared_idle):
+                    raise
+            else:
+                # Some servers send a 408 as they close an idle connection.
+                stale = response.status == 408 and reused and not args
+                if not (stale and _can_resend(method, kwargs.get("body"), IDEMPOTENT)):
+                    return response
+                response._connection = None  # type: ignore[attr-defined]
+            self._renew(conn, kwargs.get("timeout"))
+            return super()._make_request(conn, method, url, **kwargs)
         except BaseException:
             conn.hang_up()
             raise
 
-    def _make_shared_request(self, conn: Pooled, method: str, url: str, **kwargs: Any) -> Any:
-        """The caller expects a new connection, so a used one must make no difference."""
-        body, headers = kwargs.get("body"), kwargs.get("headers") or {}
-        fields = (*headers.items(), *self.proxy_headers.items())
+    def _prepare_shared(self, conn: Pooled, method: str, **kwargs: Any) -> None:
+        """The caller expects a new connection, so give it one unless a used one will do."""
+        fields = (*(kwargs.get("headers") or {}).items(), *self.proxy_headers.items())
         if _logs_in("\n".join([f"{name}: {value}" for name, value in fields])):
             # These schemes log the connection in, over several requests. It is this pool's alone.
             self._shared_idle = 0.0
-        elif not conn.used:
-            return super()._make_request(conn, method, url, **kwargs)
-        elif method in IDEMPOTENT and (body is None or isinstance(body, (bytes, str))):
-            try:
-                response = super()._make_request(conn, method, url, **kwargs)
-            except PEER_GONE:
-                pass
-            else:
-                if response.status != http.client.REQUEST_TIMEOUT:  # some servers' goodbye
-                    return response
-                response._connection = None  # type: ignore[attr-defined]
-        self._renew(conn, kwargs["timeout"])
-        return super()._make_request(conn, method, url, **kwargs)
+        elif not conn.used or _can_resend(method, kwargs.get("body"), _SAFE):
+            return
+        self._renew(conn, kwargs.get("timeout"))
 
-    def _renew(self, conn: Pooled, timeout: Timeout) -> None:
+    def _renew(self, conn: Pooled, timeout: Timeout | None) -> None:
         """Give ``conn`` an empty berth in place of the one it has."""
         tunnelled = conn.proxy_is_tunneling
         conn.hang_up()
@@ -156,7 +168,7 @@ class Served(_Stock):
         lender = self._lender(conn.settings)
         conn.move_in(lender, self._borrow(lender, None, fresh=True))
         if tunnelled:
-            conn.timeout = timeout.connect_timeout  # type: ignore[assignment]
+            conn.timeout = (timeout or self.timeout).connect_timeout  # type: ignore[assignment]
             try:
                 self._prepare_proxy(conn)
             except OSError as error:
@@ -188,7 +200,7 @@ class Served(_Stock):
         if self._shared_idle:
             origin = self._origin()
             route = (repr(self.conn_kw), *self.proxy_headers.items())
-            key = (origin, route, settings, versions(*settings[:4]))
+            key = (origin, route, settings, file_versions(*settings[:4]))
             return self._family.shared_lender(origin, key, self._shared_idle)
         if self._own is None:
             cap = self.pool.maxsize if self.block and self.pool is not None else 0
@@ -234,6 +246,10 @@ class Served(_Stock):
         return connection  # type: ignore[no-any-return]
 
 
+def _can_resend(method: str, body: object, methods: frozenset[str]) -> bool:
+    return method in methods and (body is None or isinstance(body, (bytes, str)))
+
+
 def _queue_for(lender: Lender, asked: float | None, limit: float, fresh: bool) -> Token[Berth]:
     """Borrow within ``asked`` seconds, or else the request's connect timeout. May yield."""
     request = _timeout.get(None)
@@ -258,7 +274,7 @@ def _queue_for(lender: Lender, asked: float | None, limit: float, fresh: bool) -
 @cache
 def _served_class(stock: type) -> type | None:
     theirs = set(stock.__mro__) - set(HTTPSConnectionPool.__mro__)
-    if any(_SEAMS.intersection(vars(kind)) for kind in theirs):
+    if any(_SEAMS.intersection(vars(kind)) for kind in theirs) or not is_supported():
         return None
     # The same name, since it shows in urllib3's messages.
     return type(stock.__name__, (Served, stock), {"__module__": __name__})

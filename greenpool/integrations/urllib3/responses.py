@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import http.client
 import io
+import socket
+from collections.abc import Callable
 from typing import Any
 
 import urllib3
 
+from greenpool.wire.channel import Channel
+from greenpool.wire.errors import BadReply
+from greenpool.wire.http1_reply import Http1Reply
 from greenpool.wire.urllib3_reply import Urllib3Response
+
+_MAX_INTERIM_REPLIES = 100
 
 
 class HTTPResponse(urllib3.HTTPResponse):
-    """A response that ``http.client`` is reading."""
+    """A response that ``http.client`` presents."""
 
     def __del__(self) -> None:
         connection: Any = getattr(self, "_connection", None)
@@ -21,34 +28,62 @@ class HTTPResponse(urllib3.HTTPResponse):
 
 
 class FastResponse(HTTPResponse, Urllib3Response):
-    """A response that llhttp is reading."""
+    """A response that comes straight from the parser."""
 
 
-class _Replay(io.RawIOBase):
-    """A socket's file, which starts with bytes that were read from the socket already."""
+class Replay(socket.SocketIO):
+    """The socket's file, as ``http.client`` gets it: first what was read already, then the rest.
 
-    def __init__(self, heard: bytes, sock: Any) -> None:
+    The parser sees the rest too, through ``reply``, because it alone says where the reply ends.
+    Without a ``reply``, ``http.client`` is on its own, and the connection is not used again.
+    """
+
+    def __init__(self, sock: Any, channel: Channel, heard: bytes, reply: Http1Reply | None) -> None:
+        super().__init__(sock, "rwb")
+        self._channel = channel
         self._heard = io.BytesIO(heard)
-        self._sock = sock
-        self._rest = sock.makefile("rb", 0)
+        self._reply = reply
+        self._chunked = self._in_a_line = self._ended = False
 
-    def readable(self) -> bool:
-        return True
+    def open_response(
+        self, kind: Callable[..., http.client.HTTPResponse], *args: Any, **kwargs: Any
+    ) -> http.client.HTTPResponse:
+        """Return a response of the class ``kind``, with the final head read. May yield."""
+        response = kind(*args, **kwargs)
+        response.fp.close()
+        response.fp = io.BufferedReader(self)
+        for _ in range(_MAX_INTERIM_REPLIES):
+            response.begin()
+            # http.client takes the end of the connection for the blank line, and any interim
+            # reply but 100 for the final one.
+            if self._ended:
+                raise BadReply("the connection ended in the middle of the headers")
+            if response.status >= 200 or response.status == http.client.SWITCHING_PROTOCOLS:
+                self._chunked = response.chunked
+                return response
+            response.headers = None  # type: ignore[assignment]
+        raise BadReply(f"over {_MAX_INTERIM_REPLIES} interim replies")
 
-    def readinto(self, buffer: Any) -> Any:
-        return self._heard.readinto(buffer) or self._rest.readinto(buffer)
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)
+        if count := self._heard.readinto(view) or self._receive_into(view):
+            self._in_a_line = view[count - 1] != ord("\n")
+            return count
+        # http.client would take the "0" of a size that was cut short for the last chunk's.
+        if self._chunked and self._in_a_line:
+            raise BadReply("the connection ended in the middle of a chunked body")
+        self._ended = True
+        return 0
 
-    def fileno(self) -> int:
-        return int(self._sock.fileno())
-
-    def close(self) -> None:
-        super().close()
-        self._rest.close()
-
-
-def replaying(heard: bytes, sock: Any, *args: Any, **kwargs: Any) -> http.client.HTTPResponse:
-    """Return an ``http.client`` response that reads ``heard`` first."""
-    response = http.client.HTTPResponse(sock, *args, **kwargs)
-    response.fp.close()
-    response.fp = io.BufferedReader(_Replay(heard, sock))
-    return response
+    def _receive_into(self, view: memoryview) -> int:
+        reply = self._reply
+        if reply is not None and reply.complete and reply.keep_alive:
+            return 0  # the connection may be someone else's by now
+        count = self._channel.recv_into(view)
+        if count and reply is not None and not reply.complete:
+            try:
+                reply.feed(view[:count])  # type: ignore[arg-type]
+            except BadReply:
+                self._reply = None
+            reply.pieces.clear()
+        return count

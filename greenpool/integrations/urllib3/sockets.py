@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import _socket
+import errno
 import math
 import socket
 import threading
 from collections.abc import Callable
-from types import FunctionType, MethodType, SimpleNamespace
+from functools import cache
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import gevent.socket
@@ -16,9 +18,10 @@ from gevent import get_hub, getcurrent
 from gevent.monkey import get_original
 from urllib3.util import connection
 
-from greenpool.integrations.urllib3.hooks import is_original
-from greenpool.wire import tcp
+from greenpool.integrations.urllib3.hooks import dialing
+from greenpool.wire import dns, tcp
 from greenpool.wire.channel import Channel
+from greenpool.wire.http1 import PEER_GONE
 
 _BLOCKING = get_original("socket", "socket")
 #: The two meanings of ``socket.socket``. Any other is a mock, or a detour such as SOCKS.
@@ -64,53 +67,56 @@ def in_blocking_thread() -> bool:
     )
 
 
-def cooperative(new_conn: Any) -> Callable[[], Any]:
-    """Return urllib3's ``_new_conn``, made to look up and connect through gevent if it would not.
+def open_socket(new_conn: Any) -> Any:
+    """Do what a connection's ``_new_conn`` does, but return a :class:`Socket`. Yields.
 
-    It is the same code with another ``socket`` module, so its errors and options stay the same.
-    A program that has replaced one of the steps is obeyed instead.
+    If a program has replaced one of the steps it is obeyed, and may get an exotic socket.
     """
-    dial: Callable[[], Any] = new_conn
-    if not is_unpatched() or in_blocking_thread() or "connect" in vars(_BLOCKING):
-        return dial
-    function, create = getattr(new_conn, "__func__", None), connection.create_connection
-    if not all(map(is_original, (function, create, socket.getaddrinfo))):
-        return dial
-    module = SimpleNamespace(create_connection=_with_globals(create, socket=gevent.socket))
-    return MethodType(_with_globals(function, connection=module), new_conn.__self__)
+    if dialing.untouched():
+        sock = _cooperative(new_conn.__func__, connection.create_connection)(new_conn.__self__)
+    else:
+        sock = new_conn()
+        if not isinstance(sock, REAL_SOCKETS) or isinstance(sock, TLS_SOCKETS):
+            return sock
+        timeout = sock.gettimeout()
+        sock = Socket(sock.family, _socket.SOCK_STREAM, 0, sock.detach())
+        sock.settimeout(timeout)
+    tcp.keep_from_children(sock)
+    # The socket's timeout bounds each wait. One in the kernel would cut a patient upload short.
+    tcp.detect_dead_peer(sock, math.inf)
+    for option in new_conn.__self__.socket_options or ():  # the caller's have the last word
+        try:
+            sock.setsockopt(*option)
+        except OSError:  # it was set before the connect, and cannot be set after
+            pass
+    return sock
 
 
-def _with_globals(function: Any, **names: object) -> FunctionType:
+@cache
+def _cooperative(new_conn: FunctionType, create_connection: FunctionType) -> Callable[[Any], Any]:
+    """Return urllib3's own code, errors and all, with greenpool's lookups and sockets in it."""
+    ours = {**vars(_socket), "getaddrinfo": dns.getaddrinfo, "socket": Socket}
+    create = _with_globals(create_connection, socket=SimpleNamespace(**ours))
+    return _with_globals(new_conn, connection=SimpleNamespace(create_connection=create))
+
+
+def _with_globals(function: FunctionType, **names: object) -> FunctionType:
     return FunctionType(
         function.__code__, function.__globals__ | names, None, function.__defaults__
     )
 
 
-def take_over(sock: Any, read_timeout: float, options: Any) -> Any:
-    """Return a :class:`Socket` in place of ``sock``, unless that is something exotic."""
-    if not isinstance(sock, REAL_SOCKETS) or isinstance(sock, TLS_SOCKETS):
-        return sock
-    timeout = sock.gettimeout()
-    own = tcp.keep_from_children(Socket(sock.family, _socket.SOCK_STREAM, 0, sock.detach()))
-    own.settimeout(timeout)
-    tcp.detect_dead_peer(own, read_timeout)
-    for option in options or ():  # the caller's have the last word
-        try:
-            own.setsockopt(*option)
-        except OSError:  # it was set before the connect, and cannot be set after
-            pass
-    return own
-
-
 class SocketChannel(Channel):
     """Follows its socket's timeout, which is where urllib3's users set one."""
 
-    __slots__ = ("heard",)
+    __slots__ = ("heard", "was_bypassed")
 
-    def __init__(self, sock: Any, timeout: float) -> None:
-        super().__init__(sock, timeout)
+    def __init__(self, sock: Any) -> None:
+        super().__init__(sock, math.inf)
         #: While this is a list, what arrives is copied to it.
         self.heard: list[bytes] | None = None
+        #: Someone else has read from the socket, and may have left part of a TLS record behind.
+        self.was_bypassed = False
 
     def recv_nowait(self) -> bytes | None:
         data = Channel.recv_nowait(self)
@@ -118,11 +124,25 @@ class SocketChannel(Channel):
             self.heard.append(data)
         return data
 
-    def _wait(self, event: Any, other: Any) -> bool:
-        seconds = self.sock.timeout
-        if seconds != self.timeout:
+    def send_all(self, data: bytes | memoryview) -> None:
+        """Send ``data``, without listening meanwhile. May yield."""
+        try:
+            while (count := self.send_nowait(data)) < len(data):
+                if count:
+                    data = memoryview(data)[count:]
+                else:
+                    self._follow_timeout()
+                    self.wait_to_send(or_read=False)
+        except PEER_GONE as error:  # given this class, urllib3 goes on to read the server's reasons
+            raise BrokenPipeError(errno.EPIPE, str(error)) from error
+
+    def wait(self) -> None:
+        if self.was_bypassed:
+            self.was_bypassed = False
+            return
+        self._follow_timeout()
+        Channel.wait(self)
+
+    def _follow_timeout(self) -> None:
+        if (seconds := self.sock.timeout) != self.timeout:
             self.set_timeout(math.inf if seconds is None else seconds)
-        if self._hub is get_hub() or self.closed:
-            return Channel._wait(self, event, other)
-        self.sock._wait(event)
-        return True

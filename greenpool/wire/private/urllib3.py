@@ -38,6 +38,32 @@ def _dialing() -> Iterator[Entry]:
     yield HTTPConnection, "_new_conn response_class"
 
 
+def _pools() -> Iterator[Entry]:
+    from urllib3 import HTTPSConnectionPool, PoolManager, Timeout
+
+    yield HTTPSConnectionPool, "_get_conn _put_conn _new_conn _make_request _get_timeout"
+    yield HTTPSConnectionPool, "_prepare_proxy _raise_timeout"
+    yield PoolManager, "_new_pool"
+    yield PoolManager().pools, "_container"
+    yield Timeout(), "_start_connect"
+
+
+def _connections() -> Iterator[Entry]:
+    from urllib3 import HTTPResponse, connection
+
+    idle = connection.HTTPConnection("localhost")
+    yield idle, "_new_conn _tunnel_host _tunnel_port _response_options _http_vsn"
+    yield idle, "_HTTPConnection__response"
+    if vars(idle).get("_HTTPConnection__state") != "Idle":
+        yield "http.client keeps a connection's state in another way"
+    yield connection.connection, "_set_socket_options"  # type: ignore[attr-defined]
+    yield HTTPResponse(), "_connection _original_response"
+    yield connection, "_ssl_wrap_socket_and_match_hostname ssl_wrap_socket create_urllib3_context"
+
+
+#: For ``integrations/urllib3``.
+POOLS = PrivateNames("urllib3", _pools)
+CONNECTIONS = PrivateNames("urllib3", _connections)
 #: For ``wire/urllib3_reply.py``.
 RESPONSES = PrivateNames("urllib3", _responses)
 #: For ``wire/decoding.py``.

@@ -15,14 +15,12 @@ from gevent.event import Event
 from urllib3.exceptions import ConnectTimeoutError, EmptyPoolError, ReadTimeoutError
 
 import greenpool
-from tests.recorder import HANG_UP, OK, Recorder, echo
+from tests.recorder import HANG_UP, OK, Recorder, echo, reply
 from tests.servers.content import file_content
 from tests.servers.process import free_port
 from tests.support import ScriptedServer, eventually, open_descriptors
 
-both_paths = pytest.mark.parametrize(
-    "body", [lambda: None, io.BytesIO], ids=["direct", "through http.client"]
-)
+both_paths = pytest.mark.usefixtures("either_path")
 
 
 def capped(url, size=1, **options):
@@ -131,15 +129,15 @@ def test_there_is_keepalive_but_no_new_read_timeout(patch):
 
 
 @both_paths
-def test_read_timeout_covers_only_requests_that_have_none(body):
+def test_read_timeout_covers_only_requests_that_have_none():
     def answer(request):
         return [lambda: gevent.sleep(0.15), OK] if b"/slow" in request else []
 
     with greenpool.patch_urllib3(read_timeout=0.05), Recorder(answer) as server:
         pool = capped(server.url)
         with pytest.raises(ReadTimeoutError, match=r"read timeout=0\.05"):
-            pool.urlopen("POST", "/silent", body())
-        assert pool.urlopen("POST", "/slow", body(), timeout=30).data == b"ok"
+            pool.urlopen("POST", "/silent")
+        assert pool.urlopen("POST", "/slow", timeout=30).data == b"ok"
 
 
 @pytest.mark.parametrize("drip", [False, True], ids=["silent", "dripping"])
@@ -161,9 +159,9 @@ def test_a_handshake_that_never_ends_is_bounded(drip):
 
 @both_paths
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "TLS"])
-def test_kills_and_timeouts_lose_no_slot_and_cross_no_reply(patch, nginx, certs, body, secure):
+def test_kills_and_timeouts_lose_no_slot_and_cross_no_reply(patch, nginx, certs, secure):
     def call(path):
-        response = pool.urlopen("PUT", path, body(), preload_content=rng.random() < 0.5)
+        response = pool.urlopen("PUT", path, preload_content=rng.random() < 0.5)
         assert response.data == path.encode()
 
     def work(number):
@@ -216,11 +214,11 @@ ENDINGS = {
 @both_paths
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_an_unread_response_gives_its_slot_back_and_leaves_nothing_behind(patch, body, ending):
+def test_an_unread_response_gives_its_slot_back_and_leaves_nothing_behind(patch, ending):
     unfinished = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n14\r\n" + b"x" * 20
     with Recorder(lambda request: unfinished if b"/big" in request else echo(request)) as server:
         pool = capped(server.url)
-        ENDINGS[ending]([pool.urlopen("POST", "/big", body(), preload_content=False)])
+        ENDINGS[ending]([pool.urlopen("POST", "/big", preload_content=False)])
         gc.collect()
         assert pool.urlopen("GET", "/next", pool_timeout=20).data == b"/next"
         assert server.connections == [1, 2]
@@ -245,14 +243,14 @@ def test_closing_a_finished_response_does_not_touch_the_next_borrower(patch):
 
 
 @both_paths
-def test_dead_and_old_connections_are_replaced(body):
+def test_dead_and_old_connections_are_replaced():
     with greenpool.patch_urllib3(max_lifetime=0.05), Recorder() as server:
         pool = capped(server.url)
-        eventually(lambda: pool.urlopen("POST", "/", body()) and server.accepted == 3)
+        eventually(lambda: pool.urlopen("POST", "/") and server.accepted == 3)
     with greenpool.patch_urllib3(), Recorder([OK, HANG_UP]) as server:
         pool = capped(server.url)
         for _ in range(3):
-            assert pool.urlopen("POST", "/", body()).data == b"ok"
+            assert pool.urlopen("POST", "/").data == b"ok"
             eventually(lambda: not server.open)
 
 
@@ -345,3 +343,33 @@ def test_a_connection_that_was_asked_to_close_is_not_used_again(patch, value):
         pool = capped(server.url, headers={"Connection": value})
         assert [pool.request("GET", "/").data for _ in range(2)] == [b"ok", b"ok"]
         assert server.connections == [1, 2]
+
+
+@both_paths
+@pytest.mark.parametrize("timeout", [30, (None, 30)])
+def test_read_timeout_does_not_cut_an_upload_that_has_a_longer_one(timeout):
+    def slow_reader(sock):
+        with sock.makefile("rb") as file:
+            list(iter(file.readline, b"\r\n"))
+            gevent.sleep(0.15)
+            file.read(len(file_content("10m")))
+            sock.sendall(OK)
+
+    with greenpool.patch_urllib3(read_timeout=0.05), ScriptedServer(slow_reader) as server:
+        url = f"http://127.0.0.1:{server.port}"
+        response = requests.put(url, file_content("10m"), timeout=timeout, stream=True)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # it would fire on a peer that is not reading
+            sock = response.raw.connection.sock
+            assert not sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+        assert response.text == "ok"
+
+
+@both_paths
+@pytest.mark.parametrize(("method", "status"), [("GET", 200), ("PUT", 200), ("POST", 408)])
+def test_a_408_on_a_used_connection_has_an_idempotent_request_sent_again(patch, method, status):
+    goodbye = [reply(b"", status=b"408 Timeout"), HANG_UP]
+    with Recorder(lambda _: goodbye if len(server.requests) == 2 else OK) as server:
+        pool = capped(server.url)
+        pool.urlopen("GET", "/")
+        assert pool.urlopen(method, "/", b"x").status == status
+    assert server.connections == ([1, 1, 2] if status == 200 else [1, 1])

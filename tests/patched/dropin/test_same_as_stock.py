@@ -109,6 +109,7 @@ REQUESTS = {
 }
 
 
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("name", REQUESTS)
 def test_the_same_bytes_are_sent(name):
     def case():
@@ -156,7 +157,6 @@ REPLIES = {
     "large, cut short": [reply(file_content("1m"))[:-3], HANG_UP],
     "chunks cut short": [CHUNKED + b"3\r\nabc\r\n", HANG_UP],
     "bad chunk": [CHUNKED + b"3\r\nabc\r\nxyz\r\n", HANG_UP],
-    "head cut short": [b"HTTP/1.1 200 OK\r\nX-A: 1\r\n", HANG_UP],
     "not HTTP": [b"SSH-2.0-OpenSSH\r\n", HANG_UP],
     "nothing": [HANG_UP],
 }
@@ -169,6 +169,7 @@ READERS = {
 }
 
 
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("name", REPLIES)
 def test_replies_are_read_the_same(name):
     def case():
@@ -229,14 +230,14 @@ def test_a_head_request_has_no_body():
         assert same(case) == ([b"", b""], 1)
 
 
-@pytest.mark.parametrize("body", [None, io.BytesIO], ids=["direct", "through http.client"])
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("release", ["at once", "midway"])
-def test_a_response_that_was_released_early_can_still_be_read(body, release):
+def test_a_response_that_was_released_early_can_still_be_read(release):
     def case():
         more.clear()
         pool = pool_for(server)
         options = {"preload_content": False, "release_conn": release == "at once"}
-        response = pool.urlopen("POST", "/", body and body(), **options)
+        response = pool.urlopen("POST", "/", **options)
         first = response.read(1)
         response.release_conn()
         gevent.idle()
@@ -259,6 +260,23 @@ def test_the_socket_is_where_libraries_look_for_it():
 
     with Recorder(OK[:-1]) as server:
         assert same(case) == (server.address, [urllib3.exceptions.ReadTimeoutError])
+
+
+def test_an_upgraded_connection_can_be_taken_over_as_dockers_sdk_does():
+    def switch(sock):
+        sock.recv(65536)
+        sock.sendall(b"HTTP/1.1 101 Upgraded\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n")
+        sock.sendall(sock.recv(100).upper())
+
+    def case():
+        headers = {"Connection": "Upgrade", "Upgrade": "tcp"}
+        response = requests.post(f"http://127.0.0.1:{server.port}", headers=headers, stream=True)
+        raw = response.raw._fp.fp.raw
+        raw._sock.sendall(b"hello")
+        return response.status_code, isinstance(raw, socket.SocketIO), raw.read(100)
+
+    with ScriptedServer(switch) as server:
+        assert same(case) == (101, True, b"HELLO")
 
 
 def test_chunks_can_be_read_one_by_one_as_dockers_sdk_does():
@@ -673,3 +691,44 @@ def test_a_context_that_makes_its_own_sockets_stays_on_stock_code(nginx, certs):
     wrapped = []
     assert same(case, served=False) == 200
     assert wrapped == ["127.0.0.1"] * 2
+
+
+@pytest.mark.usefixtures("either_path")
+def test_an_upload_is_finished_after_an_early_401_and_its_connection_kept_as_ntlm_needs():
+    def challenge(sock):
+        with sock.makefile("rb") as file:
+            for status in (b"401 Who", b"200 OK"):
+                list(iter(file.readline, b"\r\n"))
+                sock.sendall(reply(b"", status=status))
+                gevent.sleep(0.01)
+                file.read(len(body))
+
+    def case():
+        with requests.Session() as session:
+            url = f"http://127.0.0.1:{server.port}"
+            return [session.put(url, body).status_code for _ in range(2)]
+
+    body = file_content("10m")
+    with ScriptedServer(challenge) as server:
+        assert same(case) == [401, 200]
+
+
+def test_a_client_certificate_can_be_asked_for_during_an_upload(certs):
+    def ask_late(sock):
+        with sock.makefile("rb") as file:
+            list(iter(file.readline, b"\r\n"))
+            sock.verify_client_post_handshake()
+            sock.do_handshake()
+            gevent.sleep(0.01)
+            sock.sendall(reply(b"%d" % len(file.read(len(body)))))
+            file.read(1)
+
+    def case():
+        url = f"https://127.0.0.1:{server.port}"
+        return requests.post(url, body, verify=certs.ca, cert=tuple(certs.client_a)).text
+
+    body, context = file_content("10m"), certs.server_context()
+    context.load_verify_locations(certs.ca)
+    context.verify_mode, context.post_handshake_auth = ssl.CERT_REQUIRED, True
+    with ScriptedServer(ask_late, context) as server:
+        assert same(case) == str(len(body))

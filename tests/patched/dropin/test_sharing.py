@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def test_bare_calls_share_a_connection_but_no_cookies_or_headers():
     with Recorder(reply(b"", b"Set-Cookie: a=1")) as server:
         assert requests.get(server.url, auth=("user", "secret")).cookies["a"] == "1"
         requests.head(server.url)
-        imported_earlier("PUT", server.url, data=b"x")
+        imported_earlier("OPTIONS", server.url)
     assert server.connections == [1, 1, 1]
     for _, request in server.requests[1:]:
         assert b"Cookie" not in request and b"Authorization" not in request
@@ -63,7 +64,7 @@ def test_a_connection_that_logs_in_is_kept_for_its_call_and_never_shared(field, 
     "goodbye", [[HANG_UP], [reply(b"", status=b"408 Timeout"), HANG_UP]], ids=["silent", "408"]
 )
 @pytest.mark.parametrize("route", ["plain", "TLS", "tunnel"])
-def test_a_stale_connection_fails_no_call_and_no_post_is_sent_twice(
+def test_a_stale_connection_fails_no_call_and_no_write_is_sent_twice(
     goodbye, route, certs, tinyproxy
 ):
     def one_per_connection(request):
@@ -83,7 +84,6 @@ def test_a_stale_connection_fails_no_call_and_no_post_is_sent_twice(
         (1, "GET"),
         (2, "GET"),
         (3, "POST"),
-        (4, "PUT"),
         (4, "PUT"),
         (5, "PUT"),
     ]
@@ -142,6 +142,35 @@ def test_shared_connections_and_their_pools_soon_go():
         requests.get(server.url)
         eventually(lambda: not server.open and not patch.pools())
         assert (patch.stats().borrows, patch.stats().closed) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (socket, "getaddrinfo"),
+        (socket.socket, "connect"),
+        (urllib3.util.connection, "create_connection"),
+        (urllib3.connection.HTTPConnection, "connect"),
+        (urllib3.connection.HTTPConnection, "_new_conn"),
+    ],
+)
+def test_a_program_that_vets_addresses_sees_every_call(owner, name, monkeypatch):
+    def vet(*args, **named):
+        if not allowed:
+            raise PermissionError("not that address")
+        return stock(*args, **named)
+
+    stock, allowed = getattr(owner, name), True
+    with Recorder() as server:
+        requests.get(server.url)
+        with monkeypatch.context() as changes:
+            changes.setattr(owner, name, vet)
+            requests.get(server.url)
+            allowed = False
+            with pytest.raises(requests.ConnectionError, match="not that address"):
+                requests.get(server.url)
+        requests.get(server.url)
+    assert server.connections == [1, 2, 1]
 
 
 def test_sharing_can_be_switched_off():
