@@ -231,7 +231,7 @@ def features(nginx, plain, ca):
     session = requests.Session()
     session.trust_env = False
     session.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=GREENLETS))
-    with Client(nginx.url, trust_env=False) as client:
+    with Client(nginx.url, trust_env=False, keep_cookies=True) as client:
         calls = {
             "ours": lambda n: client.get(f"/cookies?{n}").content,
             "geventhttpclient with a jar": lambda n: (

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Set, Sized
+from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
 from urllib3.fields import RequestField, guess_content_type
 from urllib3.filepost import choose_boundary
-from urllib3.util.request import body_to_chunks
 
-from greenpool.makers.http_base import BLOCK_SIZE, as_bytes
+from greenpool.wire.framing import BLOCK_SIZE, pieces_of
 from greenpool.wire.messages import field_line
 
 _BYTES_OR_TEXT = (str, bytes, bytearray, memoryview)
+_IN_MEMORY = (bytes, bytearray, memoryview, array, list, tuple, deque, Set, MappingView)
+_FORM = "application/x-www-form-urlencoded"
 _to_json = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -24,43 +29,74 @@ class Upload:
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        self._start: int | None = None
         self._touched = False
+        #: Where a file that can be read again begins.
+        self._start = _position(source)
         #: In bytes, if it can be known in advance.
-        self.length: int | None = None
+        self.length = _length(source, self._start)
         #: What the source raised. It is the caller's own error, and is passed on unchanged.
         self.failure: BaseException | None = None
-        if not hasattr(source, "read"):
-            return
-        try:
-            self._start = start = source.tell()
-            source.seek(0, os.SEEK_END)
-            end = source.tell()
-            source.seek(start)
-        except (AttributeError, OSError, ValueError):  # a pipe, or a socket
-            self._start = None
-            if type(length := getattr(source, "len", None)) is int:  # as requests' encoders have
-                self.length = length
-            return
-        # Text changes size when encoded, and files such as those in /proc claim to be empty.
-        if isinstance(source.read(0), bytes) and (end > start or not source.read(1)):
-            self.length = max(end - start, 0)
-        source.seek(start)
 
     def __iter__(self) -> Iterator[bytes | memoryview]:
         self._touched = True
         try:
-            yield from as_bytes(body_to_chunks(self._source, "POST", BLOCK_SIZE).chunks or ())
+            yield from pieces_of(self._source, self.length)
         except Exception as error:
             self.failure = error
             raise
+
+    def read(self) -> bytes:
+        """Return the whole body. May yield."""
+        if not self.rewind():
+            raise ValueError("the body is a stream that was read already")
+        return b"".join(map(bytes, self))
 
     def rewind(self) -> bool:
         """Make ready to be sent again. False: what was read of it is gone."""
         if self._touched and self._start is not None:
             self._source.seek(self._start)
-            return True
-        return not self._touched or isinstance(self._source, (list, tuple, bytearray, memoryview))
+            self._touched = False
+        return not self._touched or isinstance(self._source, _IN_MEMORY)
+
+
+def _position(source: Any) -> int | None:
+    if not hasattr(source, "read"):
+        return None
+    try:
+        start: int = source.tell()
+        source.seek(0, os.SEEK_END)
+        source.seek(start)
+    except (AttributeError, OSError, ValueError):  # a pipe, or a socket
+        return None
+    return start
+
+
+def _length(source: Any, start: int | None) -> int | None:
+    if start is not None:
+        return _file_length(source, start)
+    if isinstance(source, _IN_MEMORY):  # whose ``len`` counts items, not bytes
+        return sum(map(len, pieces_of(source)))
+    # As in requests, an object can state its size, and 0 means that it does not know.
+    length = len(source) if isinstance(source, Sized) else getattr(source, "len", None)
+    if type(length) is not int or not length:
+        return None
+    with suppress(AttributeError, OSError, ValueError):
+        length -= source.tell()
+    return max(length, 0)
+
+
+def _file_length(file: Any, start: int) -> int | None:
+    length: int | None
+    if isinstance(file.read(0), str):  # text changes size when it is encoded
+        length = sum(len(text.encode()) for text in iter(partial(file.read, BLOCK_SIZE), ""))
+    else:
+        file.seek(0, os.SEEK_END)
+        length = max(file.tell() - start, 0)
+        file.seek(start)
+        if not length and file.read(1):  # files such as those in /proc claim to be empty
+            length = None
+    file.seek(start)
+    return length
 
 
 class _Multipart(Upload):
@@ -90,21 +126,25 @@ def encode_body(data: Any, json: Any, files: Any) -> tuple[bytes | Upload | None
         return _multipart(data or (), files)
     if data is None or type(data) is bytes:
         return data, None
+    return as_body(data), _FORM if _is_form(data) and data else None
+
+
+def as_body(data: Any) -> bytes | Upload | None:
+    """Return what ``data`` sends."""
+    if data is None or type(data) is bytes or isinstance(data, Upload):
+        return data
     if isinstance(data, str):
-        return data.encode(), None
+        return data.encode()
     if _is_form(data):
-        return encode_form(data).encode(), "application/x-www-form-urlencoded" if data else None
-    upload = Upload(data)
-    if isinstance(data, (bytes, bytearray, memoryview)):
-        upload.length = memoryview(data).nbytes
-    elif isinstance(data, (list, tuple)):
+        return encode_form(data).encode()
+    if isinstance(data, (list, tuple)):
         if not all(isinstance(item, _BYTES_OR_TEXT) for item in data):
             raise TypeError("a list in data must hold pairs, bytes or text: use json")
     elif not (hasattr(data, "read") or isinstance(data, Iterable)):
         raise TypeError(
             f"data must be bytes, text, a form, a file or an iterable, not {type(data)}"
         )
-    return upload, None
+    return Upload(data)
 
 
 def encode_form(form: Any) -> str:
@@ -193,3 +233,12 @@ def _part(
     part = RequestField(name, b"", filename, fields)
     part.make_multipart(content_type=content_type or (filename and guess_content_type(filename)))
     return part.render_headers(), content
+
+
+def multipart_line(given: str, implied: str) -> str:
+    """The caller may choose another kind of multipart, but only the real boundary will do."""
+    kind, *parameters = given.partition(":")[2].strip().split(";")
+    if not kind.lower().startswith("multipart/"):
+        return f"Content-Type: {implied}\r\n"
+    kept = [each for each in parameters if not each.strip().lower().startswith("boundary=")]
+    return f"Content-Type: {';'.join([kind, *kept, implied.partition(';')[2]])}\r\n"

@@ -7,6 +7,7 @@ import math
 import re
 import time
 from collections.abc import ItemsView, Iterable, KeysView, Mapping, ValuesView
+from contextlib import suppress
 from email.message import Message
 from http.cookiejar import Cookie, CookieJar, CookiePolicy, DefaultCookiePolicy
 from http.cookies import Morsel
@@ -14,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from urllib.request import Request
 
-from greenpool.wire.origins import Origin
+from greenpool.wire.origins import Origin, origin_of
 
 CookieValues = Mapping[str, Any] | CookieJar
 
@@ -34,6 +35,30 @@ def check_cookies(cookies: Mapping[str, Any]) -> dict[str, str]:
         if not _is_sendable(name, value):
             raise ValueError(f"cookie {name!r} cannot be sent as it is: percent-encode it")
     return checked
+
+
+def cookie_origin(origin: Origin, lines: Mapping[str, str]) -> Origin:
+    """Return the origin that a request's cookies go by: a ``Host`` header names the real site."""
+    if "host" in lines:
+        with suppress(ValueError):
+            return origin_of(f"{origin.scheme}://{lines['host'].partition(':')[2].strip()}")
+    return origin
+
+
+class _Parser(CookieJar):
+    """Reads ``Set-Cookie``. The standard jar deletes as it reads, without asking its policy."""
+
+    def parse(self, value: str, request: Request) -> list[Cookie]:
+        """Return the cookies that ``value`` sets. One that it deletes has expired."""
+        self._deleted: list[Cookie] = []
+        message = Message()
+        message.set_raw("Set-Cookie", value)
+        reply: Any = SimpleNamespace(info=lambda: message)
+        return [*self.make_cookies(reply, request), *self._deleted]
+
+    def clear(self, domain: Any = None, path: Any = None, name: Any = None) -> None:
+        where = (None, False, domain, domain.startswith("."), False, path, True)
+        self._deleted.append(Cookie(0, name, "", *where, False, 0, False, None, None, {}))
 
 
 class _Due(NamedTuple):
@@ -56,8 +81,8 @@ class _Memo:
 class Cookies(CookieJar):
     """A cookie jar that can also be read and set by name.
 
-    A cookie that is set with no domain goes wherever a call is aimed, but like a password it does
-    not follow a redirect to another origin.
+    A cookie that is set with no domain is treated as a password is: it stays with the client's
+    base origin, or else with the origin that a call is aimed at.
     """
 
     _cookies_lock: Any
@@ -66,7 +91,7 @@ class Cookies(CookieJar):
     _last_stored: object = None
 
     def __init__(self, initial: CookieValues | None = None) -> None:
-        super().__init__(_POLICY)
+        super().__init__(getattr(initial, "_policy", _POLICY))
         #: It has held a cookie. Until then, calls do no cookie work.
         self.used = False
         if initial is not None:
@@ -123,7 +148,8 @@ class Cookies(CookieJar):
 
     def update(self, cookies: CookieValues) -> None:
         if isinstance(cookies, CookieJar):
-            self.__setstate__(list(cookies))
+            for cookie in list(cookies):
+                self.set_cookie(cookie)
         else:
             check_cookies(cookies)
             for name, value in cookies.items():
@@ -152,9 +178,10 @@ class Cookies(CookieJar):
         return name in self.get_dict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cookies, (), list(self)
+        return Cookies, (), (self._policy, list(self))
 
-    def __setstate__(self, cookies: Iterable[Cookie]) -> None:
+    def __setstate__(self, state: tuple[CookiePolicy, Iterable[Cookie]]) -> None:
+        self._policy, cookies = state
         for cookie in cookies:
             self.set_cookie(cookie)
 
@@ -189,18 +216,16 @@ class Cookies(CookieJar):
         if occasion == self._last_stored:
             return
         request = Request(origin.key + target)
+        parser = _Parser(self._policy)
         with self._cookies_lock:
-            # One at a time, because the jar deletes while it parses, and so out of order.
             for value in set_cookies:
-                message = Message()
-                message.set_raw("Set-Cookie", value)
-                reply: Any = SimpleNamespace(info=lambda message=message: message)
-                for cookie in self.make_cookies(reply, request):
+                for cookie in parser.parse(value, request):
                     if cookie.domain.lstrip(".") == origin.host:
                         cookie = _with_usable_domain(cookie)
                     cookie.set_nonstandard_attr(_SET_BY, origin.key)
                     if _is_sendable(cookie.name, cookie.value or ""):
                         self.set_cookie_if_ok(cookie, request)
+            self.clear_expired_cookies()
             self._last_stored = occasion
 
     def values_for(self, origin: Origin, target: str) -> dict[str, str]:
@@ -258,7 +283,7 @@ class Cookies(CookieJar):
             cookies.sort(key=lambda cookie: -len(cookie.path))
             owned = [c for c in cookies if c.domain and policy.domain_return_ok(c.domain, request)]
             return _Due(
-                [c for c in owned if policy.return_ok(c, request)],
+                [c for c in owned if policy.return_ok(c, request) and _is_for_host(c, request)],
                 [c for c in cookies if not c.domain and (request.type == "https" or not c.secure)],
             )
 
@@ -274,6 +299,12 @@ class Cookies(CookieJar):
 
     def _forget(self) -> None:
         self._memo = self._last_stored = None
+
+
+def _is_for_host(cookie: Cookie, request: Request) -> bool:
+    """A cookie that named no domain is for its host alone, which the standard policy forgets."""
+    name = origin_of(request.full_url).host
+    return cookie.domain_specified or cookie.domain.lstrip(".") in (name, f"{name}.local")
 
 
 def _with_usable_domain(cookie: Cookie) -> Cookie:

@@ -1,8 +1,9 @@
-"""The body of a streamed response, and the loan that it holds until that has arrived."""
+"""The body of a streamed response, and what it holds until that has arrived."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from time import monotonic
 from typing import Any
 
@@ -12,7 +13,7 @@ from greenpool.wire.decoding import decoded
 from greenpool.wire.messages import Reply, join_within
 
 
-class _Source:
+class WireSource:
     """The body as it comes off the wire.
 
     Nothing that it holds refers back to the response, so a dropped response frees the token at
@@ -22,8 +23,13 @@ class _Source:
     def __init__(self, reply: Reply, token: Token[Any]) -> None:
         self._reply = reply
         self._token: Token[Any] | None = token
+        self.encodings = reply.values("content-encoding")
         #: When the caller's present read must end.
         self.deadline = 0.0
+
+    @property
+    def complete(self) -> bool:
+        return self._reply.complete
 
     def read(self) -> bytes:
         data = self._reply.read(self.deadline)
@@ -37,25 +43,47 @@ class _Source:
             token.__exit__(None, None, None)
 
 
+class IterableSource:
+    """The body of a response that a program made. It is decoded already."""
+
+    def __init__(self, pieces: Iterable[bytes | str]) -> None:
+        self._pieces = filter(None, pieces)
+        self._close = getattr(pieces, "close", None)
+        self.encodings: list[str] = []
+        self.deadline = 0.0
+        self.complete = False
+
+    def read(self) -> bytes:
+        piece = next(self._pieces, b"")
+        return piece.encode() if isinstance(piece, str) else piece
+
+    def release(self) -> None:
+        close, self._close = self._close, None
+        if close is not None:
+            close()
+
+
 class Download:
     """Reads a body on demand. Each read has the call's whole timeout."""
 
     def __init__(
-        self, reply: Reply, token: Token[Any], origin: str, timeout: float, max_body_size: float
+        self, source: WireSource | IterableSource, origin: str, timeout: float, max_body_size: float
     ) -> None:
         self.max_body_size = max_body_size
         self._origin = origin
         self._timeout = timeout
-        self._source = source = _Source(reply, token)
-        encodings = reply.values("content-encoding")
-        self._pieces: Iterator[bytes] = iter(decoded(iter(source.read, b""), encodings, source))
+        self._source = source
+        self._pieces: Iterator[bytes] = iter(
+            decoded(iter(source.read, b""), source.encodings, source)
+        )
         self._piece = b""
         self._offset = 0
         self._started = self._ended = False
         #: Why the rest of the body cannot be had.
         self._lost: str | None = None
-        if reply.complete:
-            self._source.release()
+        self._closers: Sequence[Callable[[], None]] = ()
+        if source.complete:
+            source.release()
 
     def read(self, size: int | None = None) -> bytes:
         """Return the next of the body, or ``b""`` at its end. May yield."""
@@ -79,6 +107,15 @@ class Download:
     def close(self) -> None:
         self._give_up("the response was closed before its body was read")
 
+    def let_go(self) -> None:
+        """Hold no connection any longer. A body that has all arrived can still be read."""
+        if not self._source.complete:
+            self._give_up("middleware went on without this response, so its body was dropped")
+
+    def close_with(self, closers: Sequence[Callable[[], None]]) -> None:
+        """Have ``closers`` called when this body ends, however it does."""
+        self._closers = closers
+
     def _next(self) -> bytes:
         if self._ended:
             return b""
@@ -92,9 +129,18 @@ class Download:
             if isinstance(error, FAILURES):
                 raise translate(error, self._origin, "body", self._timeout)  # noqa: B904
             raise
-        self._ended = not piece
+        if not piece:
+            self._ended = True
+            self._release()
         return piece
 
     def _give_up(self, reason: str) -> None:
         self._lost = self._lost or reason
-        self._source.release()
+        self._release()
+
+    def _release(self) -> None:
+        closers, self._closers = self._closers, ()
+        with ExitStack() as stack:
+            for close in closers:
+                stack.callback(close)
+            self._source.release()

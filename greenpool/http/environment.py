@@ -26,11 +26,15 @@ def ca_bundle() -> str | None:
 def proxies() -> Proxy:
     """Return a function that picks each origin's proxy by the variables as they are now."""
     settings = getproxies_environment()
+    # People part the entries with spaces too, and write ``*.a.test`` for ``.a.test``.
+    entries = settings.get("no", "").replace(",", " ").split()
+    names = ",".join(entry[1:] if entry.startswith("*.") else entry for entry in entries)
+    bypassed = {"no": "*" if "*" in entries else names}
 
     def proxy_for(origin: str) -> str | None:
         parts = origin_of(origin)
-        if proxy_bypass_environment(f"{parts.host}:{parts.port}", settings) or any(
-            _covers(entry, parts.host.strip("[]")) for entry in settings.get("no", "").split(",")
+        if proxy_bypass_environment(f"{parts.host}:{parts.port}", bypassed) or any(
+            _covers(entry, parts.host.strip("[]")) for entry in entries
         ):
             return None
         return settings.get(parts.scheme) or settings.get("all")
@@ -41,6 +45,6 @@ def proxies() -> Proxy:
 def _covers(network: str, host: str) -> bool:
     """``NO_PROXY`` often lists networks, which the standard library does not understand."""
     try:
-        return ip_address(host) in ip_network(network.strip(), strict=False)
+        return ip_address(host) in ip_network(network.strip("[]"), strict=False)
     except ValueError:
         return False

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from http.client import HTTPException
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from greenpool.core.errors import ConnectError, PoolClosed, PoolError, PoolFull
 from greenpool.wire.errors import TooLarge
-
-if TYPE_CHECKING:
-    from greenpool.http.response import Response
 
 Phase = Literal["prepare", "queue", "connect", "send", "headers", "body", "redirect", "status"]
 
@@ -22,6 +19,13 @@ class RequestError(Exception):
 
     #: Seconds that the call spent waiting for connections: the queue, and any connect.
     waited = 0.0
+    #: The address of the server, if the call got as far as one.
+    peer: str | None = None
+
+    #: A reused connection had been closed, and gave none of a reply.
+    _stale = False
+    #: It is on its way from one attempt to the policy that decides on another.
+    _from_attempt = False
 
     def __init__(self, message: str, origin: str = "", phase: Phase = "prepare") -> None:
         Exception.__init__(self, message)
@@ -64,12 +68,6 @@ class LimitExceeded(RequestError):
 
 class TooManyRedirects(LimitExceeded):
     """There were more than ``max_redirects``."""
-
-
-class HTTPError(RequestError):
-    """From ``raise_for_status()``: the status was 400 or above."""
-
-    response: Response
 
 
 def translate(error: BaseException, origin: str, phase: Phase, timeout: float) -> RequestError:

@@ -1,68 +1,104 @@
-"""A client's default headers, and merging a call's own into them."""
+"""The headers of requests and of responses."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from copy import copy
-from typing import Any
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
-from greenpool.wire.messages import field_line, split_fields, token
+from urllib3 import HTTPHeaderDict
 
-#: A value of ``None`` takes a default header away.
+from greenpool.wire.messages import Reply, field_line, split_fields, token
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+#: A value of ``None`` takes a header away.
 HeaderValues = Mapping[str, Any] | Iterable[tuple[str, Any]]
 #: Each header's text as it is sent, by its name in lower case.
 Lines = dict[str, str]
 
 
+@lru_cache(maxsize=1024)
+def _key(name: str | bytes) -> str:
+    return token(name).lower()
+
+
 def merge(lines: Lines, headers: HeaderValues) -> None:
     """Check ``headers`` and put them in ``lines``. In a list of pairs, a name may repeat."""
-    if isinstance(headers, (str, bytes)):
+    if type(headers) is dict:
+        for name, value in headers.items():
+            if value is None:
+                lines.pop(_key(name), None)
+            else:
+                lines[_key(name)] = field_line(name, value)
+    elif isinstance(headers, Headers):
+        lines.update(headers.lines)
+    elif isinstance(headers, (str, bytes)):
         raise TypeError("headers must be a mapping or a list of pairs, not text")
-    seen: set[str] = set()
-    for name, value in headers.items() if hasattr(headers, "items") else headers:
-        key = token(name).lower()
-        if value is None:
-            lines.pop(key, None)
-            seen.discard(key)
-        elif key in seen:
-            lines[key] += field_line(name, value)
-        else:
-            lines[key] = field_line(name, value)
+    else:
+        seen: set[str] = set()
+        for name, value in headers.items() if hasattr(headers, "items") else headers:
+            key = _key(name)
+            if value is None:
+                lines.pop(key, None)
+            else:
+                lines[key] = (lines.get(key, "") if key in seen else "") + field_line(name, value)
             seen.add(key)
 
 
-class DefaultHeaders(MutableMapping[str, str]):
-    """A case-insensitive mapping that keeps its headers ready to send."""
+class Headers(MutableMapping[str, str]):
+    """Headers to send: a case-insensitive mapping that checks each one as it is set."""
+
+    __slots__ = ("lines",)
 
     def __init__(self, *layers: HeaderValues) -> None:
-        #: Replaced on each change and never altered, so calls in flight can share it.
         self.lines: Lines = {}
-        self.text = ""
         for headers in layers:
             self._merge(headers)
 
-    def __getitem__(self, name: str) -> str:
-        return ", ".join(value for _, value in split_fields(self.lines[name.lower()]))
+    def getlist(self, name: str) -> list[str]:
+        """Return each value of a header that may be repeated."""
+        return [value for _, value in split_fields(self.lines.get(name.lower(), ""))]
 
-    def __setitem__(self, name: str, value: str | None) -> None:
+    def copy(self) -> Self:
+        twin = type(self)()
+        twin.lines = self.lines.copy()
+        return twin
+
+    __copy__ = copy
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self:
+            raise KeyError(name)
+        return ", ".join(self.getlist(name))
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name.lower() in self.lines
+
+    def __setitem__(self, name: str, value: str | bytes | None) -> None:
         self._merge({name: value})
 
     def __delitem__(self, name: str) -> None:
-        if name.lower() not in self.lines:
-            raise KeyError(name)
-        self._merge({name: None})
+        del self.lines[name.lower()]
 
     def __iter__(self) -> Iterator[str]:
-        return (line.partition(":")[0] for line in self.lines.values())
+        return iter([line.partition(":")[0] for line in self.lines.copy().values()])
 
     def __len__(self) -> int:
         return len(self.lines)
 
-    def copy(self) -> DefaultHeaders:
-        return copy(self)
-
     def __repr__(self) -> str:
-        return f"<DefaultHeaders {', '.join(self)}>"  # the values may be secret
+        return f"<Headers {', '.join(self)}>"  # the values may be secret
+
+    def _merge(self, headers: HeaderValues) -> None:
+        merge(self.lines, headers)
+
+
+class DefaultHeaders(Headers):
+    """The headers that a client sends with every call."""
+
+    __slots__ = ()
 
     def _merge(self, headers: HeaderValues) -> None:
         lines = self.lines.copy()
@@ -70,4 +106,77 @@ class DefaultHeaders(MutableMapping[str, str]):
         for name in ("content-length", "transfer-encoding"):
             if name in lines:
                 raise ValueError(f"{name} belongs to one request, and cannot be a default")
-        self.lines, self.text = lines, "".join(lines.values())
+        self.lines = lines
+
+
+class ResponseHeaders(MutableMapping[str, str]):
+    """A reply's headers, case-insensitive. Repeats are joined by commas.
+
+    Most programs read one or two, so a name is searched for in the reply's text, and the whole is
+    parsed only for those who go through it.
+    """
+
+    __slots__ = ("_parsed", "_reply")
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._parsed: HTTPHeaderDict | None = None
+
+    def getlist(self, name: str) -> list[str]:
+        """Return each value of a header that may be repeated."""
+        if self._parsed is None:
+            return self._reply.values(name.lower())
+        return self._parsed.getlist(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        values = self.getlist(name)
+        return ", ".join(values) if values else default
+
+    def items(self) -> ItemsView[str, str]:
+        """Return the names and values, with a repeated header's values apart."""
+        return self._whole().items()  # type: ignore[return-value]
+
+    def copy(self) -> HTTPHeaderDict:
+        return self._whole().copy()
+
+    def __getitem__(self, name: str) -> str:
+        if values := self.getlist(name):
+            return ", ".join(values)
+        raise KeyError(name)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and bool(self.getlist(name))
+
+    def __setitem__(self, name: str, value: str) -> None:
+        self._replace(name, field_line(name, value))
+
+    def __delitem__(self, name: str) -> None:
+        if name not in self:
+            raise KeyError(name)
+        self._replace(name, "")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._whole())
+
+    def __len__(self) -> int:
+        return len(self._whole())
+
+    def __eq__(self, other: object) -> bool:
+        return self._whole() == other
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def _whole(self) -> HTTPHeaderDict:
+        if self._parsed is None:
+            self._parsed = HTTPHeaderDict(self._reply.fields())
+        return self._parsed
+
+    def _replace(self, name: str, line: str) -> None:
+        """Change the reply itself, so that redirects and ``encoding`` see the change too."""
+        reply, key = self._reply, name.lower()
+        kept = "".join(f"{n}: {value}\r\n" for n, value in reply.fields() if n.lower() != key)
+        start = reply.head.partition("\r\n")[0]
+        reply.head = f"{start}\r\n{kept}{line}\r\n"
+        reply.lowered = reply.head.lower()
+        self._parsed = None

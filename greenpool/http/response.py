@@ -4,23 +4,34 @@ from __future__ import annotations
 
 import codecs
 import json
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from email.message import Message
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from http.client import responses
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast, overload
 
 from urllib3 import HTTPHeaderDict
 
-from greenpool.http.cookies import Cookies
-from greenpool.http.errors import HTTPError, LimitExceeded
-from greenpool.http.request import REDIRECTS, Request
-from greenpool.wire.messages import Reply, split_fields
+from greenpool.http.bodies import encode_body
+from greenpool.http.cookies import Cookies, cookie_origin
+from greenpool.http.download import Download, IterableSource
+from greenpool.http.errors import LimitExceeded, RequestError
+from greenpool.http.events import Event, parse_events
+from greenpool.http.headers import Headers, HeaderValues, ResponseHeaders
+from greenpool.http.lines import split
+from greenpool.http.links import parse_links
+from greenpool.http.request import Request
+from greenpool.wire.errors import TooLarge
+from greenpool.wire.messages import Reply, field_line, split_fields
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from greenpool.http.download import Download
+REDIRECTS = frozenset({301, 302, 303, 307, 308})
+
+_T = TypeVar("_T")
 
 
 class Timings(NamedTuple):
@@ -38,27 +49,65 @@ class Timings(NamedTuple):
         return self.wait + self.server + self.body
 
 
+class HTTPError(RequestError):
+    """From ``raise_for_status()``: the status was 400 or above."""
+
+    response: Response
+
+
 class Response:
     """A reply. Everything but the status and the body is worked out when it is first asked for."""
 
-    # Defaults stand on the class so that making a response sets as little as it can.
+    # Defaults stand on the class so that receiving a response sets as little as it can.
+    #: The address of the server that answered, or ``None`` if none did.
+    peer: str | None = None
+    #: Seconds that the whole call, with its redirects and retries, waited for connections.
+    waited = 0.0
+
+    _times = (0.0, 0.0, 0.0)
     _history: tuple[Response, ...] = ()
-    _headers: HTTPHeaderDict | None = None
+    _headers: ResponseHeaders | None = None
     _encoding: str | None = None
     _download: Download | None = None
+    #: It is a 408 that a reused connection was closed with.
+    _stale = False
 
     def __init__(
         self,
-        request: Request,
-        reply: Reply,
-        content: bytes | None,
-        times: tuple[float, float, float],
+        status_code: int = 200,
+        *,
+        headers: HeaderValues | None = None,
+        content: bytes | str | Iterable[bytes] = b"",
+        json: Any = None,
+        reason: str | None = None,
+        request: Request | None = None,
     ) -> None:
-        self.status_code = reply.status
+        """Make a response, as middleware or a mock does. An iterable ``content`` is streamed."""
+        if not (isinstance(status_code, int) and 100 <= status_code <= 999):
+            raise ValueError(f"status_code must be from 100 to 999, not {status_code!r}")
+        fields = Headers(headers or ())
+        if json is not None:
+            if content:
+                raise ValueError("json cannot be combined with content")
+            content, kind = cast("tuple[bytes, str]", encode_body(None, json, None))
+            fields.setdefault("Content-Type", kind)
+        self.status_code = int(status_code)
         self._request = request
-        self._reply = reply
-        self._content = content
-        self._times = times
+        self._reply = _made_reply(self.status_code, reason, fields)
+        self._content: bytes | None = None
+        if isinstance(content, (str, bytes, bytearray, memoryview)):
+            self._content = content.encode() if isinstance(content, str) else bytes(content)
+        elif isinstance(content, Iterable) and not isinstance(content, Mapping):
+            self._download = Download(IterableSource(content), "", math.inf, math.inf)
+        else:
+            raise TypeError(f"content cannot be a {type(content).__name__}: use json")
+
+    @property
+    def request(self) -> Request:
+        """The request that this answers, as it was sent."""
+        if self._request is None:
+            raise AttributeError("this response answers no request: make it with request=")
+        return self._request
 
     @property
     def ok(self) -> bool:
@@ -75,17 +124,17 @@ class Response:
     @property
     def url(self) -> str:
         """The URL that answered, without credentials."""
-        return self._request.url
+        return self.request.url
 
     @property
     def method(self) -> str:
-        return self._request.method
+        return self.request.method
 
     @property
-    def headers(self) -> HTTPHeaderDict:
+    def headers(self) -> ResponseHeaders:
         """Case-insensitive. Repeats are joined by commas, and ``getlist`` gives them apart."""
         if self._headers is None:
-            self._headers = HTTPHeaderDict(self._reply.fields())
+            self._headers = ResponseHeaders(self._reply)
         return self._headers
 
     @property
@@ -96,9 +145,15 @@ class Response:
     @property
     def cookies(self) -> Cookies:
         """The cookies that this reply set."""
-        jar = Cookies()
-        jar.store(self._request.origin, self._request.target, self._reply.values("set-cookie"))
+        jar, request = Cookies(), self.request
+        origin = cookie_origin(request.origin, request._lines)
+        jar.store(origin, request._target, self._reply.values("set-cookie"))
         return jar
+
+    @property
+    def links(self) -> dict[str, dict[str, str]]:
+        """The ``Link`` header's entries by their ``rel``, each with its ``url`` and parameters."""
+        return parse_links(self.headers.get("link", ""))
 
     @property
     def is_redirect(self) -> bool:
@@ -154,14 +209,12 @@ class Response:
     def raise_for_status(self) -> None:
         """Raise :class:`HTTPError` if the status is 400 or above."""
         if not self.ok:
-            request = self._request
-            path = request.target.partition("?")[0]  # a query may hold secrets
-            status = f"{self.status_code} {self.reason}".strip()
-            error = HTTPError(
-                f"{status!r} for {request.method} {path}", request.origin.key, "status"
-            )
-            error.response = self
-            error.waited = sum(hop.timings.wait for hop in (*self._history, self))
+            message = repr(f"{self.status_code} {self.reason}".strip())
+            if (request := self._request) is not None:
+                path = request._target.partition("?")[0]  # a query may hold secrets
+                message += f" for {request.method} {path}"
+            error = HTTPError(message, self._origin(), "status")
+            error.response, error.waited, error.peer = self, self.waited, self.peer
             raise error
 
     @overload
@@ -204,11 +257,15 @@ class Response:
         """Give each line as soon as it is whole, without its LF or CRLF. Yields."""
         newline: Any = "\n" if decode_unicode else b"\n"
         pieces = self.iter_content(chunk_size, decode_unicode)
-        lines = self._split(pieces, delimiter or newline)
+        lines = self._within_limit(split(pieces, delimiter or newline, self._limit()))
         if delimiter:
             return lines
         carriage_return = "\r" if decode_unicode else b"\r"
         return (line.removesuffix(carriage_return) for line in lines)
+
+    def iter_events(self) -> Iterator[Event]:
+        """Give each server-sent event as soon as it is whole. Yields."""
+        return self._within_limit(parse_events(self._pieces(None), self._limit()))
 
     def close(self) -> None:
         """Give a streamed response's connection back. What was not read of it is dropped."""
@@ -244,27 +301,32 @@ class Response:
             size = size or len(content)
             yield from (content[start : start + size] for start in range(0, len(content), size))
 
-    def _split(self, pieces: Iterable[Any], delimiter: Any) -> Iterator[Any]:
-        limit = self._download.max_body_size if self._download else float("inf")
-        join = delimiter[:0].join
-        held: list[Any] = []  # the start of a line, in pieces so that a long one stays linear
-        size = 0
-        tail = delimiter[:0]  # the last of it, in which a delimiter may have begun
-        for piece in pieces:
-            *lines, rest = (tail + piece).split(delimiter)
-            if lines:
-                lines[0] = join([*held, lines[0]])
-                held, size = [], 0
-                yield from lines
-            cut = max(len(rest) - len(delimiter) + 1, 0)
-            held.append(rest[:cut])
-            tail = rest[cut:]
-            if (size := size + cut) > limit:
-                self.close()
-                message = f"a line is over max_body_size, {limit} bytes"
-                raise LimitExceeded(message, self._request.origin.key, "body")
-        if last := join([*held, tail]):
-            yield last
+    def _origin(self) -> str:
+        return "" if self._request is None else self._request.origin.key
+
+    def _limit(self) -> float:
+        return math.inf if self._download is None else self._download.max_body_size
+
+    def _within_limit(self, items: Iterator[_T]) -> Iterator[_T]:
+        try:
+            yield from items
+        except TooLarge as error:
+            self.close()
+            raise LimitExceeded(str(error), self._origin(), "body") from None
+
+    def _let_go(self) -> None:
+        if self._download is not None:
+            self._download.let_go()
+
+
+def _made_reply(status: int, reason: str | None, headers: Headers) -> Reply:
+    reason = responses.get(status, "") if reason is None else reason
+    field_line("reason", reason)  # a line break in it would read as a header
+    reply = Reply()
+    reply.status, reply.pieces, reply.complete, reply.trailers = status, [], True, ""
+    reply.head = f"HTTP/1.1 {status} {reason}\r\n{''.join(headers.lines.values())}\r\n"
+    reply.lowered = reply.head.lower()
+    return reply
 
 
 @lru_cache(maxsize=64)

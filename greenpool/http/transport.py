@@ -1,7 +1,8 @@
-"""One request's trip through the pool: borrow, send, read, restore, and resend when it is safe."""
+"""One attempt: borrow a connection, send a request, read its reply, and restore."""
 
 from __future__ import annotations
 
+from http.client import HTTPException
 from time import monotonic
 
 import gevent
@@ -10,29 +11,29 @@ from greenpool.core.errors import BorrowTimeout
 from greenpool.core.hubs import FOREVER
 from greenpool.core.router import ConnectionPool
 from greenpool.http.bodies import Upload
-from greenpool.http.download import Download
+from greenpool.http.download import Download, WireSource
 from greenpool.http.errors import FAILURES, InvalidRequest, Phase, RequestError, translate
-from greenpool.http.request import REDIRECTS, Request
-from greenpool.http.response import Response
+from greenpool.http.request import Request
+from greenpool.http.response import REDIRECTS, Response
 from greenpool.makers.http_base import HTTPLoan
 from greenpool.wire.decoding import decoded
-from greenpool.wire.errors import NoReply, Unprocessed
-from greenpool.wire.messages import IDEMPOTENT, Exchange, join_within
+from greenpool.wire.errors import NoReply, TooLarge
+from greenpool.wire.framing import Body, frame_as_told
+from greenpool.wire.messages import Exchange, Reply, join_within
 
-#: How often a request is offered again to a server that is refusing it for no routine reason.
-MAX_REFUSALS = 8
+#: Methods that servers expect a ``Content-Length`` with, even if it is 0.
+_WITH_BODY = frozenset({"POST", "PUT", "PATCH"})
+_new = object.__new__
 
 
-class Call:
-    """What stays the same through all the redirects of one call."""
+class Trip:
+    """What an attempt needs to know of the call that it is part of."""
 
-    __slots__ = ("connect_timeout", "deadline", "follow", "stream", "timeout")
-
-    timeout: float
-    deadline: float
     connect_timeout: float | None
-    stream: bool
-    follow: bool
+    #: The call follows redirects, so their bodies are of no importance.
+    follows: bool
+    #: The attempt must be made on a new connection.
+    fresh = False
 
 
 class Transport:
@@ -50,102 +51,125 @@ class Transport:
         self._borrow_timeout = borrow_timeout
         self._max_body_size = max_body_size
 
-    def send(self, request: Request, fields: str, call: Call, started: float) -> Response:
-        """Return the response, or raise a ``RequestError``. Yields."""
-        origin = request.origin.key
-        body = request.body
-        deadline = call.deadline
-        fresh = resent = False
-        refusals = 0
-        now = started
-        waited = 0.0
-        while True:
-            phase: Phase = "queue"
-            token = None
+    def send(self, request: Request, trip: Trip) -> Response:
+        """Return the response, or raise a ``RequestError``. Never sends twice. Yields."""
+        origin, lines = request.origin, request._lines
+        body: Body = request._body
+        length = None
+        if body is None:
+            body = b"" if request._method in _WITH_BODY else None
+        elif isinstance(body, Upload):
+            length = body.length
+        if "content-length" in lines or "transfer-encoding" in lines:
+            lines = lines.copy()
             try:
-                if now >= deadline:
-                    raise TimeoutError("timed out")
-                pool = self.pool.pool_for(origin)
-                left = deadline - now
-                token = pool.borrow(
-                    timeout=left if left < self._borrow_timeout else self._borrow_timeout,
-                    connect_timeout=call.connect_timeout,
-                    fresh=fresh,
+                body, length = frame_as_told(lines, body, length)
+            except ValueError as error:
+                raise InvalidRequest(str(error), origin.key) from None
+        fields = "".join(lines.values())
+        if "host" not in lines:
+            fields = origin.host_field + fields
+        deadline = request.deadline
+        phase: Phase = "queue"
+        token = None
+        started = monotonic()
+        try:
+            left = deadline - started
+            if left <= 0:
+                raise TimeoutError("timed out")
+            pool = self.pool.pool_for(origin.key)
+            token = pool.borrow(
+                timeout=left if left < self._borrow_timeout else self._borrow_timeout,
+                connect_timeout=trip.connect_timeout,
+                fresh=trip.fresh,
+            )
+            borrowed = monotonic()
+            exchange = token.raw.exchange
+            if request.timeout > self._read_timeout:
+                exchange.set_timeout(request.timeout)
+            phase = "send"
+            if body is None or type(body) is bytes:
+                exchange.send(request._method, request._target, fields, body, None, deadline)
+            else:
+                _upload(exchange, request, fields, body, length)
+            phase = "headers"
+            reply = exchange.receive()
+            answered = monotonic()
+            phase = "body"
+            response = _new(Response)
+            response.status_code = status = reply.status
+            response._request = request
+            response._reply = reply
+            if status == 408:
+                response._stale = not token.state.is_new_since(started)
+            if status in REDIRECTS and trip.follows and response._location():
+                response._content = self._read_if_possible(reply, request)
+            elif request.stream:
+                response._content = None
+                response._times = (borrowed - started, answered - borrowed, 0.0)
+                source = WireSource(reply, token)
+                response._download = Download(
+                    source, origin.key, request.timeout, self._max_body_size
                 )
-                waited += monotonic() - now
-                exchange = token.raw.exchange
-                if call.timeout > self._read_timeout:
-                    exchange.set_timeout(call.timeout)
-                phase = "send"
-                if body is not None and isinstance(body, Upload):
-                    _upload(exchange, request, fields, deadline)
-                else:
-                    exchange.send(request.method, request.target, fields, body, None, deadline)
-                phase = "headers"
-                reply = exchange.receive()
-                answered = monotonic()
-                phase = "body"
-                if call.stream and not (call.follow and reply.status in REDIRECTS):
-                    times = (waited, answered - started - waited, 0.0)
-                    response = Response(request, reply, None, times)
-                    response._download = Download(
-                        reply, token, origin, call.timeout, self._max_body_size
-                    )
-                    token = None
-                    return response
-                content = reply.read_all(self._max_body_size, deadline)
-                if "\ncontent-encoding:" in reply.lowered:
-                    pieces = decoded([content], reply.values("content-encoding"), call)
-                    content = join_within(pieces, self._max_body_size)
-                times = (waited, answered - started - waited, monotonic() - answered)
-                return Response(request, reply, content, times)
-            except FAILURES as error:
-                if isinstance(body, Upload) and error is body.failure:
-                    raise
-                if isinstance(error, Unprocessed):
-                    refusals += not error.routine
-                    again = refusals <= MAX_REFUSALS
-                else:
-                    stale = (
-                        isinstance(error, NoReply)
-                        and token
-                        and not token.state.is_new_since(started)
-                    )
-                    again = fresh = bool(stale and not resent and request.method in IDEMPOTENT)
-                if not (again and phase != "body" and request.rewind()):
-                    if isinstance(error, BorrowTimeout) and pool.stats().connecting:
-                        phase = "connect"
-                    waited += monotonic() - now if token is None else 0.0
-                    raise _noting(translate(error, origin, phase, call.timeout), waited, resent)  # noqa: B904
-                resent |= fresh
-            finally:
-                if token is not None:
-                    pool.restore(token)
-            if refusals:
-                gevent.sleep(min(0.002 * 2**refusals, max(deadline - monotonic(), 0)))
-            now = monotonic()
+                token = None
+                return response
+            else:
+                response._content = self._read(reply, request)
+            response._times = (borrowed - started, answered - borrowed, monotonic() - answered)
+            return response
+        except FAILURES as error:
+            if isinstance(body, Upload) and error is body.failure:
+                raise
+            if isinstance(error, BorrowTimeout) and pool.stats().connecting:
+                phase = "connect"
+            raise _noting(  # noqa: B904
+                translate(error, origin.key, phase, request.timeout),
+                waited=(monotonic() if token is None else borrowed) - started,
+                stale=isinstance(error, NoReply)
+                and phase != "body"
+                and not (token is None or token.state.is_new_since(started)),
+            )
+        finally:
+            if token is not None:
+                pool.restore(token)
+
+    def _read(self, reply: Reply, request: Request) -> bytes:
+        content = reply.read_all(self._max_body_size, request.deadline)
+        if "\ncontent-encoding:" in reply.lowered:
+            pieces = decoded([content], reply.values("content-encoding"), request)
+            return join_within(pieces, self._max_body_size)
+        return content
+
+    def _read_if_possible(self, reply: Reply, request: Request) -> bytes:
+        """A redirect says where to go even if its body is broken."""
+        try:
+            return self._read(reply, request)
+        except (TimeoutError, TooLarge):
+            raise
+        except (OSError, HTTPException):
+            return b""
 
 
-def _noting(error: RequestError, waited: float, resent: bool) -> RequestError:
+def _noting(error: RequestError, *, waited: float, stale: bool) -> RequestError:
     """A local name for the error would tie it, through its traceback, into a cycle."""
-    error.waited = waited
-    error.sent |= resent
+    error.waited, error._stale = waited, stale
     return error
 
 
-def _upload(exchange: Exchange, request: Request, fields: str, deadline: float) -> None:
+def _upload(
+    exchange: Exchange, request: Request, fields: str, body: Body, length: int | None
+) -> None:
     """Send a body that comes from the caller's own code, which can block too."""
-    body = request.body
-    assert isinstance(body, Upload)
+    deadline = request.deadline
     seconds = min(max(deadline - monotonic(), 0), FOREVER)
     try:
         with gevent.Timeout(seconds) as limit:
-            exchange.send(request.method, request.target, fields, body, request.length, deadline)
+            exchange.send(request._method, request._target, fields, body, length, deadline)
     except gevent.Timeout as error:
         if error is limit:
             raise TimeoutError("timed out") from None
         raise
     except ValueError as error:
-        if error is body.failure or isinstance(error, OSError):
+        if isinstance(error, OSError) or (isinstance(body, Upload) and error is body.failure):
             raise
         raise InvalidRequest(str(error), request.origin.key, "send") from None

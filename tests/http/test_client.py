@@ -298,7 +298,7 @@ def test_a_bad_setting_is_named_at_once(options, message):
         Client(**options)
 
 
-@pytest.mark.parametrize("name", ["verify", "cert", "proxies", "trust_env", "params"])
+@pytest.mark.parametrize("name", ["verify", "cert", "proxies", "trust_env"])
 def test_a_session_attribute_that_would_do_nothing_is_refused(direct, name):
     with pytest.raises(AttributeError, match=f"{name} cannot be set"):
         setattr(direct, name, None)

@@ -17,9 +17,14 @@ def setting(*cookies):
 
 
 @pytest.fixture
+def client(connect):
+    return connect(keep_cookies=True)
+
+
+@pytest.fixture
 def web(new_client, server):
     """A client for which ``server``, as its proxy, stands in for every host."""
-    client = new_client(proxy=server.url)
+    client = new_client(proxy=server.url, keep_cookies=True)
 
     def visit(url, *cookies, **options):
         server.answer(setting(*cookies))
@@ -61,7 +66,7 @@ def test_a_cookie_stays_within_its_path(web):
 
 def test_a_secure_cookie_needs_tls(new_client, serve, certs, server):
     secure = serve(setting("a=1; Secure"), tls=certs.server_context())
-    client = new_client()
+    client = new_client(keep_cookies=True)
     client.cookies.set("b", "1", secure=True)
     for url in (secure.url, secure.url, server.url):
         client.get(url)
@@ -141,6 +146,7 @@ def test_the_jar_reads_like_a_dictionary():
 
 @pytest.mark.parametrize("clone", [Cookies.copy, lambda jar: pickle.loads(pickle.dumps(jar))])
 def test_a_copy_of_the_jar_is_independent(direct, server, clone):
+    direct.keep_cookies = True
     server.answer(setting("stored=1"))
     direct.get("/")
     direct.cookies["loose"] = "1"

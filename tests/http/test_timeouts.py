@@ -8,8 +8,7 @@ import gevent
 import pytest
 from gevent.event import Event
 
-from greenpool.http import RequestTimeout, TransferError
-from greenpool.http import client as client_module
+from greenpool.http import RequestTimeout, TransferError, settings
 from tests.http.support import CHUNKED, LAST_CHUNK, SHORT, chunk, drip, head, redirect, reply, stall
 from tests.servers.content import SMALL_BODY, file_content
 from tests.support import ScriptedServer, eventually
@@ -117,7 +116,7 @@ def test_a_stream_that_stalls_times_out_and_stays_failed(direct, server):
 
 @pytest.mark.parametrize("timeout", [30, math.inf])
 def test_a_longer_timeout_lifts_the_read_timeout(connect, app, monkeypatch, timeout):
-    monkeypatch.setattr(client_module, "_READ_TIMEOUT", 0.02)
+    monkeypatch.setattr(settings, "_READ_TIMEOUT", 0.02)
     client = connect(timeout=0.02)
     app.answer([pause(0.1), reply(b"late")])
     assert client.get("/app", timeout=timeout).text == "late"

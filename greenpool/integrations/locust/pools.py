@@ -42,6 +42,8 @@ class Pools:
                 proxy=(lambda origin: select_proxy(origin, proxies)) if proxies else None,
                 trust_env=route.trust_env,
                 max_redirects=route.max_redirects,
+                keep_cookies=True,
+                forward_headers=True,
                 **self._options,
             )
         return copy(client) if self._shared else client

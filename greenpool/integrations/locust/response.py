@@ -167,7 +167,7 @@ class FailedResponse(LocustResponse):
         self.elapsed = timedelta(seconds=seconds)
 
     @property
-    def headers(self) -> HTTPHeaderDict:
+    def headers(self) -> Any:
         return HTTPHeaderDict()
 
     trailers = headers

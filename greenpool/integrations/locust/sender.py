@@ -11,8 +11,8 @@ import requests
 
 from greenpool.core.router import ConnectionPool
 from greenpool.http import Client, Cookies, InvalidRequest, Response
-from greenpool.http.client import DEFAULT_HEADERS
 from greenpool.http.headers import DefaultHeaders
+from greenpool.http.settings import DEFAULT_HEADERS
 from greenpool.integrations.locust.pools import Pools, Route
 
 _SETTINGS = frozenset({"base_url", "headers", "cookies", "auth", "timeout", *Route._fields})

@@ -1,0 +1,213 @@
+"""One call, from its first request to its last.
+
+From the outside in: redirects, resends, middleware, cookies and signing, and one attempt.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from time import monotonic
+
+import gevent
+
+from greenpool.http.call_cookies import CallCookies
+from greenpool.http.errors import InvalidRequest, RequestError, TooManyRedirects
+from greenpool.http.middleware import Middleware, Send, checked, interceptors
+from greenpool.http.redirects import redirected
+from greenpool.http.request import Request
+from greenpool.http.response import Response
+from greenpool.http.retries import Resending
+from greenpool.http.settings import Settings
+from greenpool.http.transport import Trip
+
+
+class Call(Trip):
+    """Everything here may yield."""
+
+    # Defaults stand on the class, so that an ordinary call sets as little as it can.
+    #: The requests that were handed to the transport, and those that a server may have seen.
+    _attempts = _seen = 0
+    _waited = 0.0
+    _cookies: CallCookies | None = None
+    #: The streamed responses that middleware has been given during one pass.
+    _streams: tuple[Response, ...] = ()
+
+    def __init__(self, settings: Settings, first: Request) -> None:
+        self._settings = settings
+        self._first = first
+
+    def give_cookies(self, values: Mapping[str, str]) -> None:
+        self._cookie_state().given = values
+
+    def send(self, request: Request) -> Response:
+        """Send a request, and send it again for as long as that is right."""
+        settings = self._settings
+        retry = settings._retry
+        budget = None
+        if retry is not None and settings._budgets is not None:
+            budget = settings._budgets[request.origin.key]
+            budget.earn()
+        resending = None
+        while True:
+            seen = self._seen
+            try:
+                response = self._pass(request) if settings._middleware else self._deliver(request)
+            except RequestError as error:
+                # Middleware's own errors, and those of calls that it makes, are not retried.
+                if not error._from_attempt:
+                    error.sent |= self._seen > 0
+                    raise
+                error._from_attempt = False
+                resending = resending or Resending(request, retry, budget)
+                pause = resending.after_error(error, acted=self._seen - error.sent > seen)
+                if pause is None:
+                    error.sent |= self._seen > 0
+                    raise
+            else:
+                if response.status_code < 400 and (retry is None or response.status_code == 200):
+                    return response
+                resending = resending or Resending(request, retry, budget)
+                pause = resending.after_response(response)
+                if pause is None:
+                    if resending.must_raise and not response.ok:
+                        with response:
+                            response.raise_for_status()
+                    return response
+                response.close()
+            self.fresh = resending.fresh
+            if pause:
+                gevent.sleep(min(pause, max(request.deadline - monotonic(), 0)))
+
+    def follow(self, request: Request, response: Response) -> Response:
+        """Follow redirects from ``response`` to their end."""
+        settings = self._settings
+        history: list[Response] = []
+        try:
+            while location := response._location():
+                response.close()
+                history.append(response)
+                if len(history) > settings._max_redirects:
+                    message = f"more than max_redirects, {settings._max_redirects}"
+                    raise TooManyRedirects(message, request.origin.key, "redirect")
+                before, request = request, redirected(request, response, location, settings._scope)
+                self._cookie_state().follow(before, request, response._reply.values("set-cookie"))
+                self.fresh = False
+                response = self.send(request)
+        except RequestError as error:
+            error.sent, error.waited = True, self._waited
+            raise
+        response._history = tuple(history)
+        return response
+
+    def _pass(self, request: Request) -> Response:
+        """Take a request through the middleware once, and leave no discarded response open."""
+        response = None
+        try:
+            last = partial(self._leave_middleware, request)
+            response = self._enter(self._settings._middleware, last, request.copy())
+            response.waited = self._waited
+            if response._download is not None and not request.stream:
+                response.content  # noqa: B018
+            return response
+        finally:
+            if self._streams:
+                self._close_streams(response)
+
+    def _enter(self, chain: Sequence[Middleware], last: Send, request: Request) -> Response:
+        request.resend_count = self._attempts
+        send = partial(self._enter, chain[1:], last) if len(chain) > 1 else last
+        return checked(chain[0](request, send), request, chain[0])
+
+    def _leave_middleware(self, original: Request, request: Request) -> Response:
+        if not isinstance(request, Request):
+            raise TypeError(f"send() takes a Request, not {type(request).__name__}")
+        if request.deadline > original.deadline:  # as that of one that middleware made is
+            request.deadline, request.timeout = original.deadline, original.timeout
+        if request.foreign:
+            request = request.copy()
+            request._lines = self._settings._scope.confined(request._lines, original._lines)
+        for earlier in self._streams:  # it may hold the only connection that there is
+            earlier._let_go()
+        response = self._deliver(request)
+        if response._download is not None:
+            self._streams += (response,)
+        return response
+
+    def _close_streams(self, returned: Response | None) -> None:
+        streams, self._streams = self._streams, ()
+        download = returned._download if returned is not None else None
+        others = [stream for stream in streams if stream._download is not download]
+        if download is not None and len(others) == len(streams):
+            # Middleware made this body, perhaps from one of the others as that arrives.
+            download.close_with([stream.close for stream in others])
+        else:
+            for stream in others:
+                stream._let_go()
+
+    def _deliver(self, request: Request) -> Response:
+        """Add cookies and a signature, make one attempt, and take the cookies that come back."""
+        settings = self._settings
+        if request._body is not None and not request.rewind():
+            message = "the body is a stream that was read already, so it cannot be sent again"
+            raise InvalidRequest(message, request.origin.key)
+        if self._cookies is not None or settings._cookies.used:
+            request = self._cookie_state().added_to(request)
+        if request._signer is not None:
+            request = _signed(request)
+        try:
+            if interceptors or settings._stand_in is not None:
+                response = self._divert(request.copy())
+            else:
+                response = settings._transport.send(request, self)
+        except RequestError as error:
+            self._attempts += 1
+            self._seen += error.sent
+            error.waited = self._waited = self._waited + error.waited
+            error._from_attempt = True
+            raise
+        self._attempts += 1
+        self._seen += 1
+        response.waited = self._waited = self._waited + response._times[0]
+        if "\nset-cookie:" in response._reply.lowered:
+            self._cookie_state().take(request, response._reply.values("set-cookie"))
+        return response
+
+    def _divert(self, request: Request) -> Response:
+        """Hand a request to the interceptors, and to what stands in for the network."""
+        settings = self._settings
+        stand_in = settings._stand_in
+
+        def last(request: Request) -> Response:
+            if stand_in is None:
+                return settings._transport.send(request, self)
+            return checked(stand_in(request), request, stand_in)
+
+        request.resend_count = self._attempts
+        chain = tuple(interceptors)
+        response = self._enter(chain, last, request) if chain else last(request)
+        if not request.stream:
+            response.content  # noqa: B018
+        return response
+
+    def _cookie_state(self) -> CallCookies:
+        if self._cookies is None:
+            self._cookies = CallCookies(self._settings, self._first)
+        return self._cookies
+
+
+def _signed(request: Request) -> Request:
+    """Sign a copy, since a resend or a redirect needs a signature of its own."""
+    signer, request = request._signer, request.copy()
+    assert signer is not None
+    request._signer = None
+    signed = signer(request)
+    if signed is not None and not isinstance(signed, Request):
+        raise TypeError(f"an auth function must return the request, not {type(signed).__name__}")
+    if signed is not None and signed is not request:
+        signed.deadline, signed.timeout = request.deadline, request.timeout
+        signed.stream, request = request.stream, signed
+    if not request.rewind():
+        message = "auth read the body, which can be read only once: pass bytes or a file"
+        raise InvalidRequest(message, request.origin.key)
+    return request

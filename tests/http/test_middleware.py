@@ -1,0 +1,259 @@
+"""Middleware, and the requests and responses that it handles."""
+
+import io
+import pickle
+import re
+
+import gevent
+import pytest
+from gevent.event import Event
+
+from greenpool.http import (
+    Client,
+    Headers,
+    InvalidRequest,
+    Middleware,
+    Request,
+    RequestTimeout,
+    Response,
+    ResponseHeaders,
+    TransferError,
+    Upload,
+    intercept,
+)
+from tests.http.support import CHUNKED, LAST_CHUNK, SHORT, chunk, redirect, reply, stall
+from tests.support import ROOT
+
+ENDLESS = [CHUNKED, chunk(b"start"), stall]
+
+
+def twice(request, send):
+    send(request)
+    return send(request)
+
+
+def adding(**headers) -> Middleware:
+    def add(request, send):
+        request.headers.update(headers)
+        return send(request)
+
+    return add
+
+
+def test_the_first_middleware_is_the_outermost(connect):
+    order = []
+
+    def named(name):
+        def middleware(request, send):
+            order.append(name)
+            response = send(request)
+            order.append(name.upper())
+            return response
+
+        return middleware
+
+    connect(middleware=map(named, "abc")).get("/")
+    assert "".join(order) == "abcCBA"
+
+
+def test_every_part_of_a_request_can_be_changed(connect, app):
+    def change(request, send):
+        assert (request.method, request.path_url, request.body) == ("POST", "/x?a=1", b"old")
+        assert isinstance(request.headers, Headers)
+        request.method, request.body = "put", "the new é"
+        request.url = request.url.replace("/x", "/app/é")
+        request.headers["X-New"] = "1"
+        del request.headers["USER-AGENT"]
+        return send(request)
+
+    response = connect(middleware=[change]).post("/x?a=1", b"old", headers={"Content-Length": 3})
+    seen = app.last
+    assert (seen.method, seen.target, seen.body) == ("PUT", "/app/%C3%A9?a=1", "the new é".encode())
+    assert ("x-new" in seen.headers, "user-agent" in seen.headers) == (True, False)
+    assert (response.request.method, response.request.headers["x-new"]) == ("PUT", "1")
+
+
+def test_each_redirect_and_retry_starts_from_the_callers_request(new_client, server):
+    counts = []
+
+    def mark(request, send):
+        counts.append(request.resend_count)
+        request.headers["X-Marks"] = request.headers.get("x-marks", "") + "!"
+        return send(request)
+
+    server.answer(redirect("/next"), reply(status=503))
+    client = new_client(server.url, middleware=[mark], retries=1)
+    client.get("/")
+    assert [request.headers["x-marks"] for request in server.requests] == ["!"] * 3
+    assert (counts, "x-marks" in client.headers) == ([0, 1, 2], False)
+
+
+def test_a_request_that_middleware_makes_shares_the_deadline(new_client, server):
+    def other(request, send):
+        return send(Request("GET", f"{server.url}/other", {"X": "1"}))
+
+    server.answer(stall)
+    with pytest.raises(RequestTimeout):
+        new_client(server.url, middleware=[other]).get("/", timeout=SHORT)
+
+
+def test_a_discarded_stream_makes_way_for_the_next_request(connect, app):
+    app.answer(ENDLESS)
+    client = connect(middleware=[twice], max_size=1, timeout=5)
+    assert client.get("/app", stream=True).content == b"ok"
+
+
+@pytest.mark.parametrize("ending", [lambda: Response(204), lambda: 1 / 0, lambda: None])
+def test_a_stream_is_closed_however_middleware_ends(connect, app, ending):
+    held = []
+
+    def discard(request, send):
+        held.append(send(request))
+        return ending()
+
+    app.answer(ENDLESS)
+    client = connect(middleware=[discard])
+    try:
+        assert client.get("/app", stream=True).status_code == 204
+    except ZeroDivisionError:
+        pass
+    except TypeError as error:
+        assert "discard must return a Response, not NoneType" in str(error)
+    assert client.pool.stats().borrowed == 0
+    with pytest.raises(TransferError, match="middleware"):
+        held[0].content  # noqa: B018
+
+
+@pytest.mark.parametrize("read", [True, False])
+def test_middleware_can_change_a_body_as_it_arrives(connect, app, read):
+    def shout(request, send):
+        response = send(request)
+        return Response(content=map(bytes.upper, response.iter_content()))
+
+    go_on = Event()
+    app.answer([CHUNKED, chunk(b"a"), lambda _: go_on.wait(), chunk(b"b"), LAST_CHUNK])
+    client = connect(middleware=[shout])
+    with client.get("/app", stream=True) as response:
+        assert client.pool.stats().borrowed == 1
+        if read:
+            go_on.set()
+            assert response.content == b"AB"
+    assert client.pool.stats().borrowed == 0
+
+
+def test_a_file_can_be_sent_twice_but_an_iterator_cannot(connect, app):
+    client = connect(middleware=[twice])
+    client.post("/app", io.BytesIO(b"body"))
+    with pytest.raises(InvalidRequest, match="read already") as caught:
+        client.post("/app", iter([b"body"]))
+    assert [request.body for request in app.requests] == [b"body"] * 3
+    assert caught.value.sent
+
+
+def test_a_second_send_has_the_cookies_that_the_first_got(new_client, server):
+    server.answer(reply(status=401, headers={"Set-Cookie": "challenge=1"}))
+    new_client(server.url, middleware=[twice]).get("/")
+    assert server.last.headers["cookie"] == "challenge=1"
+
+
+@pytest.mark.parametrize("by_redirect", [True, False])
+def test_secrets_that_middleware_adds_stay_with_the_origin(new_client, server, serve, by_redirect):
+    def vouch(request, send):
+        request.foreign = False
+        return send(request)
+
+    other = serve()
+    add = adding(Authorization="Bearer x", Key="k", traceparent="t", Accept="a/b")
+    for middleware in ([add], [add, vouch]):
+        server.answer(redirect(other.url))
+        client = new_client(server.url, middleware=middleware)
+        client.get("/" if by_redirect else other.url)
+    names = ("authorization", "key", "traceparent", "accept")
+    assert [[request.headers.get(name) for name in names] for request in other.requests] == [
+        [None, None, "t", "a/b"],
+        ["Bearer x", "k", "t", "a/b"],
+    ]
+
+
+def test_the_manuals_refresh_serves_a_hundred_401s_with_one_new_token(new_client, server):
+    page = (ROOT / "docs" / "middleware.md").read_text("utf-8")
+    names = {}
+    example = re.search(r"(?s)from collections.*?(?=\nlogin)", page)[0]
+    exec(f"from greenpool.http import *\n{example}", names)
+    issued, all_in = [], Event()
+
+    def fetch_token():
+        gevent.sleep(0.01)
+        issued.append(f"t{len(issued)}")
+        return issued[-1]
+
+    def check(request):
+        if len(server.requests) == 100:
+            all_in.set()
+        all_in.wait()
+        return reply(status=200 if request.headers["authorization"] == "Bearer t1" else 401)
+
+    server.answer(*[check] * 200)
+    client = new_client(server.url, middleware=[names["Bearer"](fetch_token)])
+    calls = [gevent.spawn(client.get, "/") for _ in range(100)]
+    assert [call.get().status_code for call in calls] == [200] * 100
+    assert (issued, len(server.requests)) == (["t0", "t1"], 200)
+
+
+def test_a_transport_stands_in_for_the_network_under_cookies_auth_and_redirects():
+    seen = []
+
+    def site(request):
+        seen.append(request)
+        if request.path_url == "/login":
+            return Response(307, headers={"Location": "/home", "Set-Cookie": "id=1"})
+        assert isinstance(request.body, Upload)
+        return Response(content=iter([b"got ", b"", request.body.read()]))
+
+    client = Client("http://site.test", transport=site, auth=("me", "pw"))
+    response = client.post("/login", io.BytesIO(b"it"))
+    assert (response.text, response.url, response.peer) == ("got it", "http://site.test/home", None)
+    assert (seen[1].headers["cookie"], "authorization" in seen[1].headers) == ("id=1", True)
+    assert client.pool.pools() == []
+
+
+def test_an_interceptor_covers_existing_clients_until_its_block_ends(direct, server):
+    canned = Response(418)
+    with intercept(lambda request, send: canned if "tea" in request.url else send(request)):
+        responses = [direct.get(path) for path in ("/tea/1", "/tea/2", "/real")]
+    assert [response.status_code for response in responses] == [418, 418, 200]
+    assert [response.url[-1] for response in responses] == ["1", "2", "l"]
+    assert direct.get("/tea").status_code == 200
+
+
+def test_a_response_can_be_made_and_its_headers_changed():
+    response = Response(404, headers=[("X-A", "1"), ("X-A", "2")], json={"é": 1})
+    assert (response.reason, response.json(), response.ok) == ("Not Found", {"é": 1}, False)
+    headers = response.headers
+    assert isinstance(headers, ResponseHeaders)
+    assert dict(headers) == {"X-A": "1, 2", "Content-Type": "application/json"} == headers
+    headers["content-type"] = "text/plain; charset=latin-1"
+    assert (headers.pop("x-a"), len(headers), headers.get("x-a")) == ("1, 2", 1, None)
+    assert pickle.loads(pickle.dumps(response)).encoding == "iso8859-1"
+    with pytest.raises(AttributeError, match="request="):
+        response.url  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Response("200"), "status_code"),
+        (lambda: Response(content={"a": 1}), "use json"),
+        (lambda: Response(content=b"a", json=1), "cannot be combined"),
+        (lambda: Response(reason="OK\r\nX: 1"), "cannot hold"),
+        (lambda: Request("GET", "/path"), "must begin with http"),
+        (lambda: Request("GET /", "http://a.test"), "not a legal method"),
+        (lambda: Request("GET", "http://a.test", {"X": "\n"}), "cannot hold"),
+        (lambda: setattr(Request("GET", "http://a.test"), "path_url", "/\r\n"), "cannot hold"),
+        (lambda: Client(middleware=twice), "list of functions"),
+        (lambda: Client(transport="app"), "must be a function"),
+    ],
+)
+def test_a_bad_argument_is_named(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make()
