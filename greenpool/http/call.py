@@ -71,8 +71,8 @@ class Call(Trip):
                 pause = resending.after_response(response)
                 if pause is None:
                     if resending.must_raise and not response.ok:
-                        with response:
-                            response.raise_for_status()
+                        response._let_go()
+                        response.raise_for_status()
                     return response
                 response.close()
             self.fresh = resending.fresh
@@ -154,7 +154,7 @@ class Call(Trip):
         if self._cookies is not None or settings._cookies.used:
             request = self._cookie_state().added_to(request)
         if request._signer is not None:
-            request = _signed(request)
+            request = _signed(request, self._attempts)
         try:
             if interceptors or settings._stand_in is not None:
                 response = self._divert(request.copy())
@@ -196,11 +196,11 @@ class Call(Trip):
         return self._cookies
 
 
-def _signed(request: Request) -> Request:
+def _signed(request: Request, resend_count: int) -> Request:
     """Sign a copy, since a resend or a redirect needs a signature of its own."""
     signer, request = request._signer, request.copy()
     assert signer is not None
-    request._signer = None
+    request._signer, request.resend_count = None, resend_count
     signed = signer(request)
     if signed is not None and not isinstance(signed, Request):
         raise TypeError(f"an auth function must return the request, not {type(signed).__name__}")

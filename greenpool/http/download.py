@@ -110,7 +110,7 @@ class Download:
     def let_go(self) -> None:
         """Hold no connection any longer. A body that has all arrived can still be read."""
         if not self._source.complete:
-            self._give_up("middleware went on without this response, so its body was dropped")
+            self._give_up("the body was dropped when middleware or a retry gave up on it")
 
     def close_with(self, closers: Sequence[Callable[[], None]]) -> None:
         """Have ``closers`` called when this body ends, however it does."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import ssl
-from contextlib import suppress
 from time import monotonic
 
 from urllib3 import HTTPResponse, Retry
@@ -140,8 +139,12 @@ class Resending:
             return None
         seconds = None
         if asked and retry.respect_retry_after_header:
-            with suppress(InvalidHeader, ValueError):
+            try:
                 seconds = retry.parse_retry_after(asked)
+            except InvalidHeader:
+                pass
+            except ValueError:  # more digits than Python will read
+                return None
         return self._next_retry(None, HTTPResponse(status=status), seconds)
 
     def _next_retry(

@@ -5,6 +5,7 @@ import email.policy
 import io
 import os
 import tracemalloc
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
@@ -227,3 +228,51 @@ def test_a_get_with_empty_data_has_no_body(direct, server, data):
 def test_files_with_no_field_name_are_refused(direct, files):
     with pytest.raises(InvalidRequest, match="needs a field name"):
         direct.post("/", files=files)
+
+
+class SizedPieces:
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter([b"ab", "é".encode()])
+
+
+class SizedReader:
+    def __init__(self):
+        self.read = io.BytesIO("abé".encode()).read
+
+    def __len__(self):
+        return 4
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        SizedPieces,
+        SizedReader,
+        lambda: io.StringIO("abé"),
+        lambda: io.TextIOWrapper(io.BytesIO("abé".encode("utf-16")), "utf-16"),
+        lambda: [b"ab", "é"],
+        lambda: deque([b"ab", "é"]),
+    ],
+)
+def test_a_body_of_known_size_is_not_sent_in_chunks(direct, server, make):
+    direct.put("/", make())
+    assert (server.last.headers["content-length"], server.last.body) == ("4", "abé".encode())
+
+
+@pytest.mark.parametrize("multipart", [False, True])
+def test_a_growing_file_is_sent_as_far_as_it_was_measured(connect, app, tmp_path, multipart):
+    path = tmp_path / "log"
+    path.write_bytes(b"#" * 300_000)
+
+    def grow(request, send):
+        with path.open("ab") as file:
+            file.write(b"#" * 10)
+        return send(request)
+
+    with path.open("rb") as file:
+        options = {"files": {"f": file}} if multipart else {"data": file}
+        connect(middleware=[grow]).put("/app", **options)
+    assert app.last.body.count(b"#") == 300_000

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from http.cookiejar import DefaultCookiePolicy
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from http.cookies import SimpleCookie
 
 import pytest
@@ -188,3 +188,59 @@ def test_a_redirect_can_replace_or_delete_a_calls_own_cookie(direct, server, opt
     server.answer(redirect("/home", headers={"Set-Cookie": change}))
     direct.get("/login", **options)
     assert [each.headers["cookie"] for each in server.requests] == ["id=old; b=2", sent]
+
+
+def test_a_servers_cookie_lasts_for_one_call_by_default(connect, app):
+    client = connect(cookies={"own": "1"})
+    app.answer(redirect("/app/next", headers={"Set-Cookie": "user=ada"}), setting("late=1"))
+    response = client.get("/app")
+    client.get("/app")
+    sent = [request.headers["cookie"] for request in app.requests]
+    assert sent == ["own=1", "user=ada; own=1", "own=1"]
+    assert (dict(client.cookies), dict(response.cookies)) == ({"own": "1"}, {"late": "1"})
+
+
+@pytest.mark.parametrize(("keep", "sent"), [(None, "a=1"), (False, None)])
+@pytest.mark.parametrize("assigned", [False, True])
+def test_a_jar_turns_keeping_on_unless_it_was_refused(new_client, server, keep, sent, assigned):
+    client = new_client(server.url, keep_cookies=keep, cookies=None if assigned else CookieJar())
+    if assigned:
+        client.cookies = CookieJar()
+    server.answer(setting("a=1"))
+    client.get("/")
+    client.get("/")
+    assert server.last.headers.get("cookie") == sent
+
+
+@pytest.mark.parametrize(
+    "clone", [lambda jar: jar, Cookies, lambda jar: pickle.loads(pickle.dumps(Cookies(jar).copy()))]
+)
+@pytest.mark.parametrize("assigned", [False, True])
+def test_a_jars_policy_goes_with_it(new_client, server, clone, assigned):
+    jar = clone(CookieJar(DefaultCookiePolicy(blocked_domains=["bad.test"])))
+    client = new_client(proxy=server.url, cookies=None if assigned else jar)
+    if assigned:
+        client.cookies = jar
+    for host in ("bad.test", "good.test", "sub.good.test"):
+        server.answer(setting("a=1"))
+        client.get(f"http://{host}")
+        assert "cookie" not in server.last.headers
+    assert sorted(cookie.domain for cookie in client.cookies) == ["good.test", "sub.good.test"]
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.1", "site.test"])
+def test_a_host_can_delete_its_own_cookie_and_no_other_host_can(web, host):
+    web(f"http://{host}", f"a=1; Domain={host}")
+    for domain in (host, f"{host}.local"):
+        web("http://other.test", f"a=; Domain={domain}; Max-Age=0")
+    assert web(f"http://{host}", f"a=; Domain={host}; Max-Age=0") == "a=1"
+    assert (web(f"http://{host}"), len(web.jar)) == (None, 0)
+
+
+def test_cookies_go_by_an_overridden_host(new_client, server):
+    client = new_client(server.url, keep_cookies=True)
+    server.answer(setting("a=1; Domain=site.test"))
+    assert client.get("/", headers={"Host": "www.site.test"}).cookies["a"] == "1"
+    for host in ("site.test:8080", "other.test", None):
+        client.get("/", headers={"Host": host})
+    assert [request.headers.get("cookie") for request in server.requests[1:]] == ["a=1", None, None]

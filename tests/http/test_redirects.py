@@ -5,7 +5,7 @@ import io
 import pytest
 
 from greenpool.http import ConnectFailed, LimitExceeded, TooManyRedirects, TransferError
-from tests.http.support import redirect, reply
+from tests.http.support import HANG_UP, redirect, reply
 from tests.servers.content import SMALL_BODY
 from tests.servers.process import free_port
 
@@ -157,3 +157,14 @@ def test_a_login_on_another_port_gets_its_own_cookies_back(direct, server, serve
     direct.get("/")
     assert login.last.headers["cookie"] == "login=1"
     assert "state=1" in server.last.headers["cookie"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [[redirect("/next")[:-1], HANG_UP], redirect("/next", headers={"Content-Encoding": "gzip"})],
+)
+def test_a_redirect_with_a_broken_body_is_followed(direct, server, answer):
+    server.answer(answer, reply(b"there"), answer)
+    assert direct.get("/").text == "there"
+    with pytest.raises(TransferError):
+        direct.get("/", allow_redirects=False)

@@ -159,6 +159,11 @@ def test_proxy_variables_are_read_once(new_client, serve, server, monkeypatch, n
         ("localhost", ".localhost", True),
         ("127.0.0.1", "127.0.0.1:1,127.1.0.0/16", False),
         ("localhost", "host", False),
+        ("localhost", "*.localhost", True),
+        ("localhost", "a.test localhost", True),
+        ("127.0.0.1", "a.test 127.0.0.0/8", True),
+        ("127.0.0.1", "a.test, *", True),
+        ("localhost", "*.host", False),
     ],
 )
 def test_no_proxy_is_honoured(new_client, serve, server, monkeypatch, host, no_proxy, bypassed):
