@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("suite", nargs="*", help=f"default: all of {', '.join(known)}")
     parser.add_argument("--quick", action="store_true", help="small batches and few rounds")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios here")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the headline rows here")
     parser.add_argument("--only", default="", metavar="SUBSTRING", help="select rows by their work")
     options = parser.parse_args()
     if unknown := [name for name in options.suite if name not in known]:

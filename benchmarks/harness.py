@@ -40,6 +40,8 @@ class Row:
     peer: str | None = None
     target: float | None = None
     limit: float | None = None
+    #: It is one of the few that the chart shows.
+    headline: bool = False
 
     @property
     def ratio(self) -> float | None:
@@ -73,11 +75,13 @@ def compare(
     target: float | None = None,
     rounds: int = 7,
     against: str | None = None,
+    headline: bool = False,
 ) -> Row | None:
     """Compare median CPU time per operation, or return None if ``work`` is not wanted.
 
     ``target`` is the least ratio that passes: 1 for "never slower", 0.5 for "at most twice the
-    cost". The ratio is to the fastest peer, unless ``against`` names another.
+    cost". The ratio is to the fastest peer, unless ``against`` names another. A ``headline``
+    row is what ordinary programs do, and is drawn in the chart.
     """
     if not peers or (against is not None and against not in peers):
         raise ValueError(f"{work}: cannot compare against {against or 'nobody'}: {list(peers)}")
@@ -94,7 +98,8 @@ def compare(
             samples[turn].append(_microseconds_per_operation(contenders[turn]))
     cost, *medians = map(statistics.median, samples)
     costs = dict(zip(peers, medians, strict=True))
-    return Row(work, cost, "µs", costs, against or min(costs, key=costs.__getitem__), target)
+    peer = against or min(costs, key=costs.__getitem__)
+    return Row(work, cost, "µs", costs, peer, target, headline=headline)
 
 
 def measure(

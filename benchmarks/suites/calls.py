@@ -1,0 +1,132 @@
+"""Client's ordinary call beside the fastest clients, and what each of its features adds to it.
+
+An ordinary call has a new URL and a request header of its own, and reads one header of the reply
+and the body.
+"""
+
+from urllib.parse import quote
+
+from geventhttpclient import HTTPClient
+
+from benchmarks.harness import compare, scaled
+from benchmarks.native_clients import CurlMulti, Reqwest
+from benchmarks.suites.client import GREENLETS, Contenders, batch
+from greenpool.http import Client
+from tests.servers import Certificates, Nginx
+from tests.servers.content import SMALL_BODY
+
+CALLS = 5000
+ANSWER = ("application/json", SMALL_BODY)
+
+
+def ordinary(client, path="/users/{}/orders?page=2".format):
+    def call(n):
+        response = client.get(path(n), headers={"X-Request-Id": f"r-{n}"})
+        return response.headers["content-type"], response.content
+
+    return call
+
+
+def ordinary_in_geventhttpclient(client, path="/users/{}/orders?page=2".format):
+    def call(n):
+        response = client.get(path(n), headers={"X-Request-Id": f"r-{n}"})
+        return response["content-type"], response.read()
+
+    return call
+
+
+def beside_geventhttpclient(nginx, ca):
+    for work, url, greenlets, target in (
+        ("ordinary call", nginx.url, GREENLETS, 3),
+        ("ordinary call, TLS", nginx.https_h1_url, GREENLETS, 1),
+        ("ordinary call, one greenlet", nginx.url, 1, 2),
+        ("ordinary call, 500 greenlets", nginx.url, 500, 1),
+    ):
+        each = Contenders(url, ca, greenlets)
+        yield compare(
+            work,
+            batch(ordinary(each.ours), ANSWER, CALLS, greenlets),
+            {
+                "geventhttpclient": batch(
+                    ordinary_in_geventhttpclient(each.gevent), ANSWER, CALLS, greenlets
+                )
+            },
+            target=target,
+            headline=greenlets == GREENLETS,
+        )
+    awkward = "/files of {}/résumé final.pdf".format
+    peer = HTTPClient.from_url(nginx.url, concurrency=GREENLETS)
+    yield compare(
+        "ordinary call, a path that needs quoting",
+        batch(ordinary(Client(nginx.url, trust_env=False), awkward), ANSWER, CALLS),
+        {
+            "geventhttpclient": batch(
+                ordinary_in_geventhttpclient(peer, lambda n: quote(awkward(n))), ANSWER, CALLS
+            )
+        },
+        target=1,
+    )
+
+
+def beside_native_code(url):
+    client, curl, reqwest = Client(url, trust_env=False), CurlMulti(url), Reqwest()
+
+    def in_curl(n):
+        return curl.get(f"/users/{n}/orders?page=2", {"X-Request-Id": f"r-{n}"}, "content-type")
+
+    async def in_reqwest(n):
+        request = reqwest.client.get(f"{url}/users/{n}/orders?page=2")
+        response = await request.header("X-Request-Id", f"r-{n}").build().send()
+        return response.get_header("content-type"), await response.bytes()
+
+    async def bare_in_reqwest(n):
+        return await (await reqwest.client.get(f"{url}/items?id={n}").build().send()).bytes()
+
+    yield compare(
+        "ordinary call, beside native code",
+        batch(ordinary(client), ANSWER, CALLS),
+        {
+            "pycurl": batch(in_curl, ANSWER, CALLS),
+            "pyreqwest": reqwest.batch(in_reqwest, ANSWER, scaled(CALLS), GREENLETS),
+        },
+        target=1,
+        headline=True,
+    )
+    bare = batch(lambda n: client.get(f"/items?id={n}").content, SMALL_BODY, CALLS)
+    peers = {
+        "pycurl": (batch(lambda n: curl.get(f"/items?id={n}"), SMALL_BODY, CALLS), 2),
+        "pyreqwest": (reqwest.batch(bare_in_reqwest, SMALL_BODY, scaled(CALLS), GREENLETS), 1.4),
+    }
+    for name, (peer, target) in peers.items():
+        yield compare(f"GET that reads no header, beside {name}", bare, {name: peer}, target=target)
+
+
+def features(url):
+    def passing(request, send):
+        return send(request)
+
+    def sign(request):
+        request.headers["Authorization"] = "Bearer token"
+        return request
+
+    def contender(**settings):
+        return batch(ordinary(Client(url, trust_env=False, **settings)), ANSWER, CALLS // 2)
+
+    plain = {"a plain Client": contender()}
+    for work, settings, most in (
+        ("one trivial middleware", {"middleware": [passing]}, 1.15),
+        ("ten trivial middlewares", {"middleware": [passing] * 10}, None),
+        ("retries that are not needed", {"retries": 3}, 1.03),
+        ("an auth function", {"auth": sign}, None),
+        ("the client's params", {"params": {"key": "abc"}}, None),
+        ("the client's cookies", {"cookies": {"theme": "dark"}}, None),
+    ):
+        target = most and round(1 / most, 2)
+        yield compare(f"with {work}", contender(**settings), plain, target=target, rounds=15)
+
+
+def run():
+    with Certificates() as certs, Nginx(certs) as nginx:
+        yield from beside_geventhttpclient(nginx, certs.ca)
+        yield from beside_native_code(nginx.url)
+        yield from features(nginx.url)
