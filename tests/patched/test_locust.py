@@ -339,7 +339,8 @@ def test_a_sessions_settings_can_change_at_any_time(rig, site, base):
     client.params = {"key": "k"}
     client.auth = ("ann", "x")
     seen = client.get("/", params={"page": 2}, headers={"X-Two": None}).json()
-    assert (seen["x_one"], seen["cookie"], seen["query"]) == ("1", "flavour=plain", "key=k&page=2")
+    assert (seen["x_one"], seen["cookie"]) == ("1", "flavour=plain")
+    assert sorted(seen["query"].split("&")) == ["key=k", "page=2"]
     assert (seen["authorization"], seen.get("x_two")) == (basic("ann:x"), None)
     client.headers = {"X-Three": "3"}
     client.cookies.clear()
@@ -359,7 +360,7 @@ def test_an_auth_object_signs_the_request_that_is_sent(rig, site, base):
 
     client = rig.client(site.url, base)
     client.get("/")
-    assert client.post("/a", {"b": 1}, auth=sign).json()["signature"] == "POST /a b=1"
+    assert client.post("/a", b"b=1", auth=sign).json()["signature"] == "POST /a b'b=1'"
     client.auth = sign
     for _ in range(2):
         assert client.get("/", params={"c": 2}).json()["signature"] == "GET /?c=2 None"
@@ -367,14 +368,36 @@ def test_an_auth_object_signs_the_request_that_is_sent(rig, site, base):
 
 @like_http_user
 def test_a_response_has_its_request_and_links(rig, site, base):
-    response = rig.client(site.url, base).post("/status/400", "text", headers={"X-One": "1"})
+    response = rig.client(site.url, base).post("/status/400", b"text", headers={"X-One": "1"})
     request = response.request
-    assert (request.method, request.url, request.body) == ("POST", response.url, "text")
+    assert (request.method, request.url, request.body) == ("POST", response.url, b"text")
     assert request.headers["x-one"] == "1"
     assert response.links["next"]["url"] == "/2"
     with pytest.raises(requests.HTTPError) as caught:
         response.raise_for_status()
     assert caught.value.response.status_code == 400
+
+
+@like_http_user
+def test_a_request_that_got_no_reply_can_be_logged(rig, nowhere, base):
+    request = rig.client(nowhere, base).post("/a", json=[1], headers={"X-One": "1"}).request
+    assert (request.method, request.url, request.body) == ("POST", f"{nowhere}/a", b"[1]")
+    assert request.headers["x-one"] == "1"
+
+
+@like_http_user
+def test_a_users_headers_go_to_any_origin_but_a_login_follows_no_redirect(rig, site, base):
+    def redirect(sock):
+        sock.recv(4096)
+        head = f"HTTP/1.1 302 Found\r\nLocation: {site.url}\r\nContent-Length: 0\r\n\r\n"
+        sock.sendall(head.encode())
+
+    with ScriptedServer(redirect) as server:
+        client = rig.client(f"http://{server.host}:{server.port}", base)
+        client.headers.update({"X-Key": "k", "Authorization": "Bearer t"})
+        direct, redirected = client.get(site.url).json(), client.get("/").json()
+    assert (direct["x_key"], direct["authorization"]) == ("k", "Bearer t")
+    assert (redirected["x_key"], redirected.get("authorization")) == ("k", None)
 
 
 @like_fast_http_user

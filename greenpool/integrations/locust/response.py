@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import copy
-from datetime import timedelta
 from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from locust.exception import CatchResponseError, LocustError, ResponseError
 from requests import PreparedRequest
-from requests.utils import parse_header_links
+from requests.structures import CaseInsensitiveDict
 from urllib3 import HTTPHeaderDict
 
-from greenpool.http import Cookies, RequestError, Response, Timings
+from greenpool.http import Cookies, RequestError, Response
+from greenpool.http.bodies import encode_body
 from greenpool.integrations.locust.errors import summarize
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-    from greenpool.integrations.locust.session import GreenpoolSession
 
 
 class _Body(io.RawIOBase):
@@ -52,7 +50,7 @@ class LocustResponse(Response):
     #: Under ``rest()``, the parsed body.
     js: Any = None
 
-    _call: tuple[GreenpoolSession, str, str, dict[str, Any]]
+    _event: Any
     _catching = False
     _entered = False
     _judged = False
@@ -69,18 +67,6 @@ class LocustResponse(Response):
         """Raise what the request counts as having failed with, if anything."""
         if (error := self.request_meta["exception"]) is not None:
             raise error
-
-    @property
-    def request(self) -> PreparedRequest:  # type: ignore[override,unused-ignore]
-        """The request, for logging. It is rebuilt from the call, without cookies or files."""
-        session, method, url, options = self._call
-        return session.prepare(method, url, options | {"files": None})
-
-    @property
-    def links(self) -> dict[str, dict[str, str]]:
-        """The ``Link`` header's entries, by their ``rel``."""
-        links = parse_header_links(self.headers.get("link", ""))
-        return {link.get("rel") or link["url"]: link for link in links}
 
     def iter_content(
         self,
@@ -133,7 +119,7 @@ class LocustResponse(Response):
         if is_verdict:
             self.request_meta["exception"] = error
         if error is None or self._judged or is_verdict or error is self.error:
-            self._call[0].request_event.fire(response=self, **self.request_meta)
+            self._event.fire(response=self, **self.request_meta)
         return is_verdict
 
     def _judge(self, error: Exception | None) -> None:
@@ -146,25 +132,35 @@ class LocustResponse(Response):
         self.request_meta["exception"] = error
 
 
+def describe_request(
+    method: str, url: str, headers: Mapping[str, str], options: Mapping[str, Any]
+) -> PreparedRequest:
+    """Return a request that failed, for logging. It lacks cookies, files and a signature."""
+    request = PreparedRequest()
+    request.method, request.url = method, url
+    request.headers = CaseInsensitiveDict(headers)
+    request.headers.update(options.get("headers") or {})
+    data = options.get("data")
+    if data is None or isinstance(data, (str, bytes, Mapping)):
+        request.body = encode_body(data, options.get("json"), None)[0]  # type: ignore[assignment]
+    return request
+
+
 class FailedResponse(LocustResponse):
     """Stands in for a reply that never came, or not whole: status 0, and no content."""
 
     ok = False
     is_redirect = False
-    reason = text = http_version = url = method = ""
+    reason = text = http_version = ""
     encoding = "utf-8"
     content: Any = None
-    timings = Timings(0.0, 0.0, 0.0)
-    elapsed = timedelta()
 
-    def __init__(
-        self, method: str, url: str, error: RequestError, waited: float, seconds: float
-    ) -> None:
+    def __init__(self, request: PreparedRequest, error: RequestError, seconds: float) -> None:
         self.status_code = 0
-        self.method, self.url = method, url
+        self._request = request  # type: ignore[assignment]
         self.error = summarize(error)
-        self.timings = Timings(waited, seconds - waited, 0.0)
-        self.elapsed = timedelta(seconds=seconds)
+        self.peer, self.waited = error.peer, error.waited
+        self._times = (error.waited, seconds - error.waited, 0.0)
 
     @property
     def headers(self) -> Any:

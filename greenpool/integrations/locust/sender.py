@@ -7,15 +7,17 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
-import requests
+from urllib3 import Retry
 
 from greenpool.core.router import ConnectionPool
-from greenpool.http import Client, Cookies, InvalidRequest, Response
+from greenpool.http import Client, Cookies, Response
 from greenpool.http.headers import DefaultHeaders
 from greenpool.http.settings import DEFAULT_HEADERS
 from greenpool.integrations.locust.pools import Pools, Route
 
-_SETTINGS = frozenset({"base_url", "headers", "cookies", "auth", "timeout", *Route._fields})
+#: Those that a client takes as they are, and all whose change calls for another client.
+_PASSED_ON = ("base_url", "headers", "cookies", "params", "auth", "timeout")
+_SETTINGS = frozenset({*_PASSED_ON, "max_retries", *Route._fields})
 #: The options of a call that choose its pool.
 _ROUTING = frozenset({"verify", "cert", "proxies"})
 _HEADERS = DefaultHeaders(DEFAULT_HEADERS)
@@ -24,6 +26,11 @@ _LOGIN = re.compile(r"^( *\w+://)[^/?#]*@")
 
 def without_login(url: str) -> str:
     return _LOGIN.sub(r"\1", url)
+
+
+def _retry(count: int) -> Retry:
+    """There is no pause, and a status is never retried: a load test must see what it caused."""
+    return Retry(count, allowed_methods={"GET", "HEAD"}, respect_retry_after_header=False)
 
 
 class Sender:
@@ -40,6 +47,8 @@ class Sender:
     cert: Any = None
     trust_env = False
     max_redirects = 30
+    #: Further tries for a request that was never sent, or a GET or HEAD that got no whole reply.
+    max_retries = 0
     #: Seconds for a whole request.
     timeout: float = 60.0
 
@@ -88,47 +97,15 @@ class Sender:
         """The pool behind requests that have no TLS or proxy settings of their own."""
         return self._client_for({}).pool
 
-    def prepare(
-        self, method: str, url: str, options: Mapping[str, Any]
-    ) -> requests.PreparedRequest:
-        """Return a call as a ``requests.PreparedRequest``, with its ``auth`` applied."""
-        headers = requests.structures.CaseInsensitiveDict(self.headers)
-        headers.update(options.get("headers") or {})
-        return requests.Request(
-            method,
-            self._full_url(url),
-            {name: str(value) for name, value in headers.items() if value is not None},
-            params=self._params_for(options),
-            auth=options.get("auth") or self.auth,
-            **{name: options.get(name) for name in ("data", "json", "files")},
-        ).prepare()
-
     def _send(self, method: str, url: str, options: dict[str, Any]) -> Response:
         """Make a call. Yields."""
         client = self._client
-        if client is not None and not (self.params or self.proxies):
-            if not options:  # unpacking nothing is not free
-                return client.request(method, url)
-            if _ROUTING.isdisjoint(options) and not callable(options.get("auth")):
-                return client.request(method, url, **options)
-        return self._translate(method, url, options)
-
-    def _translate(self, method: str, url: str, options: dict[str, Any]) -> Response:
-        """Make a call that uses what requests has and ``Client`` does not. Yields."""
-        client = self._client_for(options)
-        options = {name: value for name, value in options.items() if name not in _ROUTING}
-        if callable(options.get("auth") or self.auth):
-            signed = self.prepare(method, url, options)
-            if signed.hooks["response"]:
-                raise InvalidRequest("an auth that answers challenges, as Digest does, cannot work")
-            options.update(headers=signed.headers, data=signed.body)
-            options.update(params=None, json=None, files=None, auth=None)
-            return client.request(method, str(signed.url), **options)
-        options["params"] = self._params_for(options)
+        if client is None or self.proxies or not _ROUTING.isdisjoint(options):
+            client = self._client_for(options)
+            options = {name: value for name, value in options.items() if name not in _ROUTING}
+        if not options:  # unpacking nothing is not free
+            return client.request(method, url)
         return client.request(method, url, **options)
-
-    def _params_for(self, options: Mapping[str, Any]) -> Any:
-        return requests.sessions.merge_setting(options.get("params"), self.params or None)
 
     def _full_url(self, url: str) -> str:
         if "://" not in url.partition("?")[0]:
@@ -149,11 +126,11 @@ class Sender:
         client = self._clients.get(route)
         if client is None:
             client = self._pools.client_for(self, route)
-            client.base_url, client.timeout = self.base_url, self.timeout
-            client.headers, client.cookies = self.headers, self.cookies
-            client.auth = None if callable(self.auth) else self.auth
+            for name in _PASSED_ON:
+                setattr(client, name, getattr(self, name))
+            client.retries = _retry(self.max_retries) if self.max_retries else None
             self._clients[route] = client
-        if _ROUTING.isdisjoint(options) and not (self.proxies or callable(self.auth)):
+        if _ROUTING.isdisjoint(options) and not self.proxies:
             self._client = client
         return client
 

@@ -15,7 +15,7 @@ from greenpool.core.hubs import post
 from greenpool.http import ClientClosed, InvalidRequest, RequestError, Response
 from greenpool.integrations.locust.errors import bad_status, has_malformed_host
 from greenpool.integrations.locust.pools import Pools
-from greenpool.integrations.locust.response import FailedResponse, LocustResponse
+from greenpool.integrations.locust.response import FailedResponse, LocustResponse, describe_request
 from greenpool.integrations.locust.sender import Sender, without_login
 
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ _SHORTEST_WAIT = 1.0
 class GreenpoolSession(Sender):
     """Has the methods and attributes of Locust's ``HttpSession`` and ``FastHttpSession``."""
 
-    max_retries = 0
     #: The name for requests that give none.
     request_name: str | None = None
 
@@ -66,7 +65,7 @@ class GreenpoolSession(Sender):
             url = url.decode()
         self._in_flight += 1
         try:
-            response, wait = self._fetch(method, url, options)
+            response = self._fetch(method, url, options, started)
         finally:
             self._in_flight -= 1
             if self._ended and not self._in_flight:
@@ -83,11 +82,11 @@ class GreenpoolSession(Sender):
                 length = len(response.content)
             response.__class__ = LocustResponse
             response.error = failure
-        response.connection_wait = wait = wait * 1000
+        response.connection_wait = wait = response.waited * 1000
         if wait >= _SHORTEST_WAIT:
             # Not an event, which would count as a request in the totals.
             self.user.environment.stats.get(*WAIT_ROW).log(wait, 0)
-        response._call = (self, method, url, options)
+        response._event = self.request_event
         own_context = self.user.context()
         response.request_meta = meta = {
             "request_type": method,
@@ -155,33 +154,21 @@ class GreenpoolSession(Sender):
         self._forget_clients()
         self._pools.leave(self)
 
-    def _fetch(self, method: str, url: str, options: dict[str, Any]) -> tuple[Any, float]:
-        """Return the response or its stand-in, and the seconds spent waiting for connections."""
-        started = monotonic()
-        wait = 0.0
-        retries = self.max_retries
+    def _fetch(self, method: str, url: str, options: dict[str, Any], started: float) -> Any:
+        """Return the response, or its stand-in."""
         while True:
             try:
-                response = self._send(method, url, options)
-            except InvalidRequest as error:
-                if not has_malformed_host(url := self._full_url(url)):
-                    raise
-                return FailedResponse(method, url, error, 0.0, monotonic() - started), 0.0
+                return self._send(method, url, options)
             except ClientClosed as error:  # on purpose, which is no failure of the server's
                 self._forget_clients()
                 if error.sent:
                     raise
-                wait += error.waited
             except RequestError as error:
-                wait += error.waited
-                retries -= 1
-                if retries < 0 or (error.sent and method not in ("GET", "HEAD")):
-                    seconds = monotonic() - started
-                    return FailedResponse(method, self._full_url(url), error, wait, seconds), wait
-            else:
-                for hop in response._history:
-                    wait += hop.timings.wait
-                return response, wait + response._times[0]
+                url = self._full_url(url)
+                if isinstance(error, InvalidRequest) and not has_malformed_host(url):
+                    raise
+                request = describe_request(method, url, self.headers, options)
+                return FailedResponse(request, error, monotonic() - started)
 
     def _user_ended(self, greenlet: object) -> None:
         self._ended = True
