@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, MappingView, Set, Sized
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote_plus
 
 from urllib3.fields import RequestField, guess_content_type
 from urllib3.filepost import choose_boundary
@@ -149,7 +149,14 @@ def as_body(data: Any) -> bytes | Upload | None:
 
 def encode_form(form: Any) -> str:
     """Encode a query or a form. A list repeats its name, and ``None`` is left out."""
-    return urlencode(_flatten(form))
+    return "&".join([f"{_quoted(name)}={_quoted(value)}" for name, value in _flatten(form)])
+
+
+def _quoted(value: Any) -> str:
+    if isinstance(value, bytes):
+        return quote_plus(value)
+    text = value if isinstance(value, str) else str(value)
+    return text if type(text) is str and text.isalnum() and text.isascii() else quote_plus(text)
 
 
 def _is_form(data: Any) -> bool:

@@ -6,7 +6,6 @@ From the outside in: redirects, resends, middleware, cookies and signing, and on
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from time import monotonic
 
 import gevent
@@ -25,17 +24,18 @@ from greenpool.http.transport import Trip
 class Call(Trip):
     """Everything here may yield."""
 
-    # Defaults stand on the class, so that an ordinary call sets as little as it can.
-    #: The requests that were handed to the transport, and those that a server may have seen.
-    _attempts = _seen = 0
-    _waited = 0.0
-    _cookies: CallCookies | None = None
-    #: The streamed responses that middleware has been given during one pass.
-    _streams: tuple[Response, ...] = ()
+    __slots__ = ("_attempts", "_cookies", "_first", "_seen", "_settings", "_streams", "_waited")
 
     def __init__(self, settings: Settings, first: Request) -> None:
+        self.fresh = False
         self._settings = settings
         self._first = first
+        #: The requests that were handed to the transport, and those that a server may have seen.
+        self._attempts = self._seen = 0
+        self._waited = 0.0
+        self._cookies: CallCookies | None = None
+        #: The streamed responses that middleware has been given during one pass.
+        self._streams: tuple[Response, ...] = ()
 
     def give_cookies(self, values: Mapping[str, str]) -> None:
         self._cookie_state().given = values
@@ -102,9 +102,13 @@ class Call(Trip):
 
     def _pass(self, request: Request) -> Response:
         """Take a request through the middleware once, and leave no discarded response open."""
+
+        # A closure, unlike a partial, adds no C frame for each switch of greenlets to copy.
+        def last(changed: Request) -> Response:
+            return self._leave_middleware(request, changed)
+
         response = None
         try:
-            last = partial(self._leave_middleware, request)
             response = self._enter(self._settings._middleware, last, request.copy())
             response.waited = self._waited
             if response._download is not None and not request.stream:
@@ -115,9 +119,11 @@ class Call(Trip):
                 self._close_streams(response)
 
     def _enter(self, chain: Sequence[Middleware], last: Send, request: Request) -> Response:
+        def onward(changed: Request) -> Response:
+            return self._enter(chain[1:], last, changed)
+
         request.resend_count = self._attempts
-        send = partial(self._enter, chain[1:], last) if len(chain) > 1 else last
-        return checked(chain[0](request, send), request, chain[0])
+        return checked(chain[0](request, onward if len(chain) > 1 else last), request, chain[0])
 
     def _leave_middleware(self, original: Request, request: Request) -> Response:
         if not isinstance(request, Request):

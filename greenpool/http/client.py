@@ -11,7 +11,7 @@ from greenpool.http.bodies import encode_body, multipart_line
 from greenpool.http.call import Call
 from greenpool.http.cookies import Cookies, CookieValues, check_cookies, cookie_origin
 from greenpool.http.errors import InvalidRequest
-from greenpool.http.headers import HeaderValues, merge
+from greenpool.http.headers import HeaderValues, Lines, merge
 from greenpool.http.request import Request
 from greenpool.http.response import REDIRECTS, Response
 from greenpool.http.scope import is_within
@@ -36,7 +36,6 @@ _new = object.__new__
 
 
 class _CommonOptions(TypedDict, total=False):
-    headers: HeaderValues | None
     files: Any
     auth: Auth | None
     cookies: CookieValues | None
@@ -45,19 +44,18 @@ class _CommonOptions(TypedDict, total=False):
     stream: bool
 
 
-class _FetchOptions(_CommonOptions, total=False):
+class _GetOptions(_CommonOptions, total=False):
     data: Any
     json: Any
 
 
 class _SubmitOptions(_CommonOptions, total=False):
+    headers: HeaderValues | None
     params: Any
 
 
-class RequestOptions(_FetchOptions, total=False):
+class RequestOptions(_GetOptions, _SubmitOptions, total=False):
     """The keyword options of a call, for annotating code that passes them on."""
-
-    params: Any
 
 
 class Client(Settings):
@@ -82,6 +80,7 @@ class Client(Settings):
         """Make a call. Yields. Raises a :class:`RequestError`, but not for a status code."""
         started = monotonic()
         request = _new(Request)
+        request._body = None
         call = Call(self, request)
         origin = None
         try:
@@ -92,8 +91,7 @@ class Client(Settings):
             origin, target = self._locate(url)
             request.origin = origin
             request._target = with_query(target, params) if params else target
-            self._add_defaults(request, params)
-            lines = request._lines
+            lines = self._add_defaults(request, params)
             if data is not None or json is not None or files:
                 body, kind = encode_body(data, json, files)
                 request._body = body or None
@@ -120,10 +118,22 @@ class Client(Settings):
             return call.follow(request, response)
         return response
 
-    def get(self, url: str, params: Any = None, **options: Unpack[_FetchOptions]) -> Response:
+    def get(
+        self,
+        url: str,
+        params: Any = None,
+        *,
+        headers: HeaderValues | None = None,
+        **options: Unpack[_GetOptions],
+    ) -> Response:
+        # Unpacking options costs a tenth of the client's own work, so the usual calls do not.
+        if headers is None:
+            if options:
+                return self.request("GET", url, params=params, **options)
+            return self.request("GET", url, params=params)
         if options:
-            return self.request("GET", url, params=params, **options)
-        return self.request("GET", url, params=params)  # unpacking nothing is not free
+            return self.request("GET", url, params=params, headers=headers, **options)
+        return self.request("GET", url, params=params, headers=headers)
 
     def post(
         self, url: str, data: Any = None, json: Any = None, **options: Unpack[_SubmitOptions]
@@ -175,22 +185,23 @@ class Client(Settings):
         start = self._base_target if url[:1] in ("", "?", "#") else f"{self._base_path}/"
         return base, encode_target(start + url)
 
-    def _add_defaults(self, request: Request, params: Any) -> None:
+    def _add_defaults(self, request: Request, params: Any) -> Lines:
         """Give a request those of the client's headers, parameters and auth that are its due."""
         origin, base = request.origin, self._base
         credentials = origin.credentials
         if origin is base or base is None or self._scope.is_open or is_within(base, origin):
-            request._lines = self._headers.lines.copy()
+            lines = self._headers.lines.copy()
             credentials = credentials or self._credentials
-            if self._signer is not None:
-                request._signer = self._signer
+            request._signer = self._signer
             if self._params:
                 request._target = with_defaults(request._target, self._params, params)
         else:
-            request._lines = self._scope.portable(self._headers.lines)
+            lines = self._scope.portable(self._headers.lines)
             request.foreign = True
         if credentials:
-            request._lines["authorization"] = f"Authorization: {credentials}\r\n"
+            lines["authorization"] = f"Authorization: {credentials}\r\n"
+        request._lines = lines
+        return lines
 
 
 def _add_auth(request: Request, auth: Auth, replaced: str | None) -> None:

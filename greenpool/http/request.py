@@ -103,8 +103,10 @@ class Request:
     def copy(self) -> Request:
         """Return a request that can be changed apart from this one. A stream is shared."""
         twin = Request.__new__(Request)
-        twin.__dict__ = self.__dict__.copy()
-        twin._lines = self._lines.copy()
+        twin._method, twin.origin, twin._target = self._method, self.origin, self._target
+        twin._lines, twin._body, twin._signer = self._lines.copy(), self._body, self._signer
+        twin.deadline, twin.timeout, twin.stream = self.deadline, self.timeout, self.stream
+        twin.foreign, twin.resend_count = self.foreign, self.resend_count
         return twin
 
     __copy__ = copy

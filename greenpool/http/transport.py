@@ -29,11 +29,13 @@ _new = object.__new__
 class Trip:
     """What an attempt needs to know of the call that it is part of."""
 
+    __slots__ = ("connect_timeout", "follows", "fresh")
+
     connect_timeout: float | None
     #: The call follows redirects, so their bodies are of no importance.
     follows: bool
     #: The attempt must be made on a new connection.
-    fresh = False
+    fresh: bool
 
 
 class Transport:

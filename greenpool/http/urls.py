@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_plus
 
 from greenpool.http.bodies import encode_form
 from greenpool.wire.origins import encode_target
@@ -37,7 +37,10 @@ def with_query(target: str, params: Any) -> str:
 
 def with_defaults(target: str, defaults: Mapping[str, Any], params: Any) -> str:
     """Add the client's parameters, except those that the call names, even with ``None``."""
-    named = set(params) if isinstance(params, Mapping) else set()
-    if "?" in target:
-        named.update(name for name, _ in parse_qsl(target.partition("?")[2], True))
+    _, _, query = target.partition("?")
+    named = [pair.partition("=")[0] for pair in query.split("&")]
+    if "%" in query or "+" in query:
+        named = [unquote_plus(name) for name in named]
+    if params and isinstance(params, Mapping):
+        named += params
     return with_query(target, {n: value for n, value in defaults.items() if n not in named})

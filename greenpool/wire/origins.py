@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
+import string
 from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import unquote_to_bytes
@@ -13,8 +14,11 @@ from urllib3.util import Url, parse_url
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
-_SAFE = r"[-A-Za-z0-9._~!$&'()*+,;=:@/?]*"
-_match_encoded = re.compile(rf"/{_SAFE}(?:%[0-9A-Fa-f]{{2}}{_SAFE})*").fullmatch
+#: The characters that stand for themselves in a path or a query.
+_SAFE = (string.ascii_letters + string.digits + "-._~!$&'()*+,;=:@/?").encode()
+_ESCAPED = [chr(byte) if byte in _SAFE else f"%{byte:02X}" for byte in range(256)]
+_find_stray_percent = re.compile(r"%(?![0-9A-Fa-f]{2})").search
+_find_special = re.compile(rb"[%#\r\n\0]").search
 _match_start = re.compile(r"[^/?#\\]*(?://[^/?#\\]*)?").match
 _find_control = re.compile(r"[\r\n\0]").search
 _is_host = re.compile(r"\[[\w:.%]+\]|[\w~-]{1,63}(?:\.[\w~-]{1,63})*\.?", re.ASCII).fullmatch
@@ -50,8 +54,13 @@ def origin_of(url: str) -> Origin:
 
 def encode_target(target: str) -> str:
     """Return a path and query as they are sent, with no fragment and no dot segments."""
-    if _match_encoded(target) and "/." not in target:
-        return target
+    if target[:1] == "/" and "/." not in target:
+        raw = target.encode("utf-8", "surrogatepass")
+        unsafe = raw.translate(None, _SAFE)
+        if not unsafe or not (unsafe.strip(b"%") or _find_stray_percent(target)):
+            return target
+        if not _find_special(unsafe):  # urllib3 gives the same, in five times as long
+            return raw.rstrip(b" ").decode("latin-1").translate(_ESCAPED)
     if not target:
         return "/"
     return _parse(f"http://host{target.rstrip(' ')}").request_uri

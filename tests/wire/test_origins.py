@@ -5,6 +5,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from urllib3.util import parse_url
 
 from greenpool.wire.origins import encode_target, split_url
 
@@ -44,3 +45,8 @@ def test_any_target_becomes_safe_to_send_and_then_stays_as_it_is(text):
     target = encode_target(f"/{text}")
     assert re.fullmatch(r"/[!-\"$-~]*", target)
     assert encode_target(target) == target
+
+
+@given(st.text(st.sampled_from("/?a+ \t\\é€@[|\x7f\ud800")))
+def test_a_target_is_quoted_as_urllib3_quotes_it(text):
+    assert encode_target(f"/{text}") == parse_url(f"http://a.test/{text}".rstrip(" ")).request_uri
