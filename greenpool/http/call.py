@@ -5,14 +5,14 @@ From the outside in: redirects, resends, middleware, cookies and signing, and on
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from time import monotonic
 
 import gevent
 
 from greenpool.http.call_cookies import CallCookies
 from greenpool.http.errors import InvalidRequest, RequestError, TooManyRedirects
-from greenpool.http.middleware import Middleware, Send, checked, interceptors
+from greenpool.http.middleware import Passage, checked, interceptors
 from greenpool.http.redirects import redirected
 from greenpool.http.request import Request
 from greenpool.http.response import Response
@@ -24,7 +24,7 @@ from greenpool.http.transport import Trip
 class Call(Trip):
     """Everything here may yield."""
 
-    __slots__ = ("_attempts", "_cookies", "_first", "_seen", "_settings", "_streams", "_waited")
+    __slots__ = ("_attempts", "_cookies", "_first", "_seen", "_settings", "_waited")
 
     def __init__(self, settings: Settings, first: Request) -> None:
         self.fresh = False
@@ -34,8 +34,6 @@ class Call(Trip):
         self._attempts = self._seen = 0
         self._waited = 0.0
         self._cookies: CallCookies | None = None
-        #: The streamed responses that middleware has been given during one pass.
-        self._streams: tuple[Response, ...] = ()
 
     def give_cookies(self, values: Mapping[str, str]) -> None:
         self._cookie_state().given = values
@@ -51,8 +49,14 @@ class Call(Trip):
         resending = None
         while True:
             seen = self._seen
+            request.resend_count = self._attempts
             try:
-                response = self._pass(request) if settings._middleware else self._deliver(request)
+                if settings._middleware:
+                    passage = Passage(request, self._deliver, settings._scope)
+                    response = passage.run(settings._middleware)
+                    response.waited = self._waited
+                else:
+                    response = self._deliver(request)
             except RequestError as error:
                 # Middleware's own errors, and those of calls that it makes, are not retried.
                 if not error._from_attempt:
@@ -65,7 +69,7 @@ class Call(Trip):
                     error.sent |= self._seen > 0
                     raise
             else:
-                if response.status_code < 400 and (retry is None or response.status_code == 200):
+                if response.status_code == 200 or (retry is None and not response._stale):
                     return response
                 resending = resending or Resending(request, retry, budget)
                 pause = resending.after_response(response)
@@ -100,57 +104,6 @@ class Call(Trip):
         response._history = tuple(history)
         return response
 
-    def _pass(self, request: Request) -> Response:
-        """Take a request through the middleware once, and leave no discarded response open."""
-
-        # A closure, unlike a partial, adds no C frame for each switch of greenlets to copy.
-        def last(changed: Request) -> Response:
-            return self._leave_middleware(request, changed)
-
-        response = None
-        try:
-            response = self._enter(self._settings._middleware, last, request.copy())
-            response.waited = self._waited
-            if response._download is not None and not request.stream:
-                response.content  # noqa: B018
-            return response
-        finally:
-            if self._streams:
-                self._close_streams(response)
-
-    def _enter(self, chain: Sequence[Middleware], last: Send, request: Request) -> Response:
-        def onward(changed: Request) -> Response:
-            return self._enter(chain[1:], last, changed)
-
-        request.resend_count = self._attempts
-        return checked(chain[0](request, onward if len(chain) > 1 else last), request, chain[0])
-
-    def _leave_middleware(self, original: Request, request: Request) -> Response:
-        if not isinstance(request, Request):
-            raise TypeError(f"send() takes a Request, not {type(request).__name__}")
-        if request.deadline > original.deadline:  # as that of one that middleware made is
-            request.deadline, request.timeout = original.deadline, original.timeout
-        if request.foreign:
-            request = request.copy()
-            request._lines = self._settings._scope.confined(request._lines, original._lines)
-        for earlier in self._streams:  # it may hold the only connection that there is
-            earlier._let_go()
-        response = self._deliver(request)
-        if response._download is not None:
-            self._streams += (response,)
-        return response
-
-    def _close_streams(self, returned: Response | None) -> None:
-        streams, self._streams = self._streams, ()
-        download = returned._download if returned is not None else None
-        others = [stream for stream in streams if stream._download is not download]
-        if download is not None and len(others) == len(streams):
-            # Middleware made this body, perhaps from one of the others as that arrives.
-            download.close_with([stream.close for stream in others])
-        else:
-            for stream in others:
-                stream._let_go()
-
     def _deliver(self, request: Request) -> Response:
         """Add cookies and a signature, make one attempt, and take the cookies that come back."""
         settings = self._settings
@@ -163,7 +116,7 @@ class Call(Trip):
             request = _signed(request, self._attempts)
         try:
             if interceptors or settings._stand_in is not None:
-                response = self._divert(request.copy())
+                response = self._divert(request)
             else:
                 response = settings._transport.send(request, self)
         except RequestError as error:
@@ -181,20 +134,15 @@ class Call(Trip):
 
     def _divert(self, request: Request) -> Response:
         """Hand a request to the interceptors, and to what stands in for the network."""
-        settings = self._settings
-        stand_in = settings._stand_in
+        transport, stand_in = self._settings._transport, self._settings._stand_in
 
         def last(request: Request) -> Response:
             if stand_in is None:
-                return settings._transport.send(request, self)
+                return transport.send(request, self)
             return checked(stand_in(request), request, stand_in)
 
         request.resend_count = self._attempts
-        chain = tuple(interceptors)
-        response = self._enter(chain, last, request) if chain else last(request)
-        if not request.stream:
-            response.content  # noqa: B018
-        return response
+        return Passage(request, last, None).run(tuple(interceptors))
 
     def _cookie_state(self) -> CallCookies:
         if self._cookies is None:

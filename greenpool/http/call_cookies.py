@@ -27,7 +27,7 @@ class CallCookies:
         self._home = (first.foreign and settings._base) or first.origin
         self._at = first.origin
         #: The call has crossed a line that a jar does not see.
-        self._guarded = first.foreign and is_unseen_by_jar(self._home, first.origin)
+        self._guarded = first.foreign and self._home.host == self._at.host
 
     def added_to(self, request: Request) -> Request:
         """Return the request with its ``Cookie`` header, unless it has one of its own."""

@@ -114,7 +114,9 @@ class Download:
 
     def close_with(self, closers: Sequence[Callable[[], None]]) -> None:
         """Have ``closers`` called when this body ends, however it does."""
-        self._closers = closers
+        self._closers = [*self._closers, *closers]
+        if self._ended or self._lost is not None:
+            self._release()
 
     def _next(self) -> bytes:
         if self._ended:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 
 from greenpool.http.request import Request
 from greenpool.http.response import Response
+from greenpool.http.scope import Scope
 
 Send = Callable[[Request], Response]
 #: It may change the request, send it more than once, or answer it without sending it.
@@ -28,6 +29,70 @@ def intercept(middleware: Middleware) -> Iterator[None]:
         yield
     finally:
         interceptors.remove(middleware)
+
+
+class Passage:
+    """One request's way through a chain of middleware, which leaves no discarded stream open."""
+
+    __slots__ = ("_count", "_deliver", "_original", "_scope", "_streams")
+
+    def __init__(self, request: Request, deliver: Send, scope: Scope | None) -> None:
+        self._original = request
+        self._deliver = deliver
+        #: The rule for headers that the chain adds to a foreign request, if there is one.
+        self._scope = scope
+        self._count = request.resend_count
+        #: The streamed responses that the chain has been given.
+        self._streams: tuple[Response, ...] = ()
+
+    def run(self, chain: Sequence[Middleware]) -> Response:
+        """Give the chain a copy of the request, and return its response. May yield."""
+        response = None
+        try:
+            request = self._original.copy()
+            response = self._enter(chain, request) if chain else self._leave(request)
+        finally:
+            if self._streams:
+                self._close_streams(response)
+        if response._download is not None and not self._original.stream:
+            response.content  # noqa: B018
+        return response
+
+    def _enter(self, chain: Sequence[Middleware], request: Request) -> Response:
+        request.resend_count = self._count
+        send = self._leave if len(chain) == 1 else self._sender(chain[1:])
+        return checked(chain[0](request, send), request, chain[0])
+
+    def _sender(self, chain: Sequence[Middleware]) -> Send:
+        # A closure, unlike a partial, adds no C frame for each switch of greenlets to copy.
+        return lambda request: self._enter(chain, request)
+
+    def _leave(self, request: Request) -> Response:
+        if not isinstance(request, Request):
+            raise TypeError(f"send() takes a Request, not {type(request).__name__}")
+        original = self._original
+        if request.deadline > original.deadline:  # as that of one that middleware made is
+            request.deadline, request.timeout = original.deadline, original.timeout
+        if request.foreign and self._scope is not None:
+            request = request.copy()
+            request._lines = self._scope.confined(request._lines, original._lines)
+        for earlier in self._streams:  # it may hold the only connection that there is
+            earlier._let_go()
+        self._count += 1
+        response = self._deliver(request)
+        if response._download is not None:
+            self._streams += (response,)
+        return response
+
+    def _close_streams(self, returned: Response | None) -> None:
+        download = None if returned is None else returned._download
+        others = [stream for stream in self._streams if stream._download is not download]
+        if download is not None and len(others) == len(self._streams):
+            # Middleware made this body, perhaps from one of the others as that arrives.
+            download.close_with([stream.close for stream in others])
+        else:
+            for stream in others:
+                stream._let_go()
 
 
 def checked(response: object, request: Request, source: object) -> Response:

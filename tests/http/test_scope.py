@@ -101,3 +101,12 @@ def test_a_clients_params_give_way_to_a_calls(direct, server, url, params, targe
     direct.params["page"] = 1
     direct.get(url, params=params)
     assert server.last.target == target
+
+
+def test_a_cookie_with_a_domain_goes_there_but_not_to_another_port_of_the_base():
+    client = Client("https://a.test", transport=lambda request: Response())
+    for host in ("a.test", "b.test"):
+        client.cookies.set("id", host, domain=host)
+    urls = ("/", "http://b.test", "https://a.test:8443", "http://a.test")
+    sent = [client.get(url).request.headers.get("cookie") for url in urls]
+    assert sent == ["id=a.test", "id=b.test", None, None]
