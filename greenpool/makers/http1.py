@@ -14,7 +14,7 @@ from greenpool.wire.channel import Channel
 from greenpool.wire.dial import HTTP1_ONLY
 from greenpool.wire.framing import pieces_of
 from greenpool.wire.http1 import Http1
-from greenpool.wire.messages import field_line
+from greenpool.wire.messages import Outcome, field_line
 from greenpool.wire.origins import Origin, origin_of
 
 
@@ -27,6 +27,7 @@ class PooledHTTPConnection(HTTPLoan, HTTPConnection):  # type: ignore[misc]
         super().__init__(origin.host.strip("[]"), origin.port, timeout=exchange.channel.timeout)
         self.exchange = exchange
         self.sock = exchange.channel.sock
+        self.peer = tcp.peer_address(self.sock)
         self.is_verified = verified
         self._host_field = origin.host_field
         self._head: list[str] = []
@@ -88,7 +89,8 @@ class Http1Connection(Connection[HTTPLoan]):
         self._channel = channel = raw.exchange.channel
         self._read_timeout = channel.timeout
         self.local_address = tcp.local_address(channel.sock)
-        self.is_open = channel.is_quiet  # type: ignore[method-assign]
+        self.peer = raw.peer
+        self.is_open = raw.exchange.is_fresh  # type: ignore[method-assign]
 
     def reset(self, raw: HTTPLoan, error: BaseException | None) -> bool:
         """The exchange's own state decides: an error after a whole reply has harmed nothing."""
@@ -96,6 +98,9 @@ class Http1Connection(Connection[HTTPLoan]):
         if self._channel.timeout != seconds:
             self._channel.set_timeout(seconds)
         return self._exchange.finish()
+
+    def outcome(self, raw: HTTPLoan, error: BaseException | None) -> Outcome:
+        return self._exchange.outcome()
 
     def move(self) -> None:
         self._channel.move()

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from http.client import ResponseNotReady
 from typing import Any, cast
 
+from gevent.socket import socket
 from urllib3 import HTTPResponse
 from urllib3.util import SKIP_HEADER
 from urllib3.util.request import body_to_chunks
 
 from greenpool.core.options import check_count, check_seconds
 from greenpool.core.redact import redact
+from greenpool.makers.endpoints import Endpoints, EndpointsOption
+from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
-from greenpool.wire.dial import dial
+from greenpool.wire.dial import secure
 from greenpool.wire.framing import BLOCK_SIZE as BLOCK_SIZE
 from greenpool.wire.framing import as_bytes as as_bytes
 from greenpool.wire.framing import frame_as_told, pieces_of
@@ -47,6 +51,8 @@ class HTTPMaker:
         verify: Verify = True,
         cert: Cert | None = None,
         proxy: Proxy = None,
+        endpoints: EndpointsOption = None,
+        unix_socket: str | os.PathLike[str] | None = None,
         read_timeout: float = 60,
         max_header_size: int | float = MAX_HEADER_SIZE,
     ) -> None:
@@ -54,7 +60,8 @@ class HTTPMaker:
         check_count("max_header_size", max_header_size, least=1)
         self._tls = TLSSettings(verify, cert)
         self._proxy_tls = self._tls if cert is None else TLSSettings(verify)
-        self._proxy = proxy
+        self._endpoints = Endpoints(endpoints, unix_socket)
+        self._proxy = proxy if unix_socket is None else None
         self._read_timeout = check_seconds("read_timeout", read_timeout)
         self._max_header_size = cast(int, max_header_size)
         if not callable(proxy):
@@ -73,7 +80,12 @@ class HTTPMaker:
         self, origin: Origin, proxy: Origin | None, protocols: Sequence[str]
     ) -> tuple[Channel, str | None]:
         """Return a channel, and the protocol that TLS agreed on. Yields."""
-        sock = dial(origin, self._tls, proxy, self._proxy_tls, self._read_timeout, protocols)
+        if proxy is None:
+            plain = self._endpoints.connect(origin.key, origin.host, origin.port, socket)
+        else:
+            plain = tcp.connect(proxy.host.strip("[]"), proxy.port, socket)
+        tcp.detect_dead_peer(plain, self._read_timeout)
+        sock = secure(plain, origin, self._tls, proxy, self._proxy_tls, protocols)
         agreed = sock.selected_alpn_protocol() if origin.scheme == "https" else None
         return Channel(sock, self._read_timeout), agreed
 
@@ -95,6 +107,8 @@ class HTTPLoan:
     exchange: Exchange
     #: Seconds that each read may take, for this loan. ``None`` is no limit.
     timeout: Any
+    #: The address at the other end: the server's, a proxy's, or a Unix socket's path.
+    peer: str | None
     close: Callable[[], None]
     _host_field: str
     _reply_options: dict[str, Any] | None = None

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator
-from time import monotonic
 from typing import Any, Protocol
 
-import gevent
 from urllib3 import HTTPResponse, response
 from urllib3.exceptions import DecodeError
 
 from greenpool.wire.errors import BadReply
 from greenpool.wire.private.urllib3 import DECODERS
+from greenpool.wire.waiting import Turn
 
 #: The most that one step takes in and gives out, whatever the compression ratio.
 _INPUT = 128 * 1024
@@ -44,17 +43,13 @@ def decoded(pieces: Iterable[bytes], encodings: list[str], clock: Timed) -> Iter
 def _undo(name: str, pieces: Iterable[bytes], clock: Timed) -> Iterator[bytes]:
     decoder = _decoder_for(name)
     started = False
+    turn = Turn()
     for piece in pieces:
-        steps = 0
         for start in range(0, len(piece), _INPUT):
             started = True
             data = piece[start : start + _INPUT]
             while True:
-                if steps:
-                    gevent.sleep(0)
-                    if monotonic() > clock.deadline:
-                        raise TimeoutError("timed out")
-                steps += 1
+                turn.share(clock.deadline)
                 try:
                     output = decoder.decompress(data, _OUTPUT)
                 except _ERRORS as error:

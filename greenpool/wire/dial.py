@@ -1,4 +1,4 @@
-"""Reaching an HTTP origin: urllib3 does the tunnel and the TLS, on gevent's sockets."""
+"""Reaching an HTTP origin: TLS and tunnels, over a socket that is connected already."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from http.client import HTTPResponse
 from typing import Any
 
-import gevent.ssl
 from gevent.socket import socket
-from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
-from urllib3.util import parse_url
+from gevent.ssl import SSLSocket
+from urllib3.connection import HTTPConnection
+from urllib3.util.ssltransport import SSLTransport
 
-from greenpool.wire import tcp
 from greenpool.wire.contexts import offering
 from greenpool.wire.origins import Origin
 from greenpool.wire.tls import TLSSettings, handshake
@@ -38,9 +37,7 @@ class CooperativeContext:
         """Ignore urllib3's list."""
 
     def wrap_socket(self, sock: socket, server_hostname: str | None) -> socket:
-        return handshake(
-            sock, self._context, server_hostname, gevent.ssl.SSLSocket, self._protocols
-        )
+        return handshake(sock, self._context, server_hostname, SSLSocket, self._protocols)
 
     def wrap_bio(self, *args: Any, **kwargs: Any) -> ssl.SSLObject:
         with offering(self._context, self._protocols):
@@ -65,56 +62,44 @@ class _Dialer(HTTPConnection):
     def _new_conn(self) -> Any:
         return self.plain
 
-    def tunnel_to(self, origin: Origin, proxy: Origin) -> None:
-        login = {"Proxy-Authorization": proxy.credentials} if proxy.credentials else {}
-        self.set_tunnel(origin.host, origin.port, login, proxy.scheme)
 
-
-class _TLSDialer(_Dialer, HTTPSConnection):
-    pass
-
-
-def dial(
+def secure(
+    sock: socket,
     origin: Origin,
     tls: TLSSettings,
     proxy: Origin | None,
     proxy_tls: TLSSettings,
-    read_timeout: float,
-    protocols: Sequence[str] = HTTP1_ONLY,
+    protocols: Sequence[str],
 ) -> Any:
-    """Return a socket to ``origin``, or for plain HTTP to its proxy. Yields, with no time limit."""
-    peer = proxy or origin
-    sock = tcp.connect(peer.host.strip("[]"), peer.port, socket)
-    dialer = None
+    """Add what the way to ``origin`` needs: TLS, a tunnel, both or neither. Yields, with no limit.
+
+    ``sock`` leads to the proxy if there is one. It is closed if this fails.
+    """
     try:
-        tcp.detect_dead_peer(sock, read_timeout)
-        if origin.scheme == peer.scheme == "http":
-            return sock
+        if proxy is not None and proxy.scheme == "https":
+            sock = handshake(sock, proxy_tls.context(), _tls_name(proxy), SSLSocket, HTTP1_ONLY)
         if origin.scheme == "http":
-            context: Any = CooperativeContext(proxy_tls.context())
-        else:
-            context = CooperativeContext(tls.context(), protocols)
-        dialer = _TLSDialer(peer.host.strip("[]"), peer.port, ssl_context=context)
-        dialer.plain = sock
-        if proxy is not None and origin.scheme == "https":
-            outer: Any = (
-                CooperativeContext(proxy_tls.context()) if proxy.scheme == "https" else None
-            )
-            dialer.proxy = parse_url(proxy.key)
-            dialer.proxy_config = ProxyConfig(outer, False, None, None)
-            dialer.tunnel_to(origin, proxy)
-        dialer.connect()
-        return dialer.sock
+            return sock
+        if proxy is not None:
+            tunnel(sock, origin, proxy)
+            if proxy.scheme == "https":
+                inner: Any = CooperativeContext(tls.context(), protocols)
+                return SSLTransport(sock, inner, _tls_name(origin))
+        return handshake(sock, tls.context(), _tls_name(origin), SSLSocket, protocols)
     except BaseException:
         sock.close()
-        if dialer is not None:
-            dialer.close()
         raise
 
 
+def _tls_name(origin: Origin) -> str:
+    """Certificates hold no brackets, no IPv6 zone and no final dot."""
+    return origin.host.strip("[]").partition("%")[0].rstrip(".")
+
+
 def tunnel(sock: Any, origin: Origin, proxy: Origin) -> None:
-    """Turn a socket to ``proxy`` into a clear-text tunnel to ``origin``. Yields."""
+    """Turn a socket to ``proxy`` into a tunnel to ``origin``. Yields."""
     dialer = _Dialer(proxy.host.strip("[]"), proxy.port)
     dialer.plain = sock
-    dialer.tunnel_to(origin, proxy)
+    login = {"Proxy-Authorization": proxy.credentials} if proxy.credentials else {}
+    dialer.set_tunnel(origin.host, origin.port, login, proxy.scheme)
     dialer.connect()

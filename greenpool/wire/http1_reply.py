@@ -11,8 +11,8 @@ from typing import Any
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from greenpool.wire.channel import Channel
-from greenpool.wire.errors import BadReply
-from greenpool.wire.messages import Reply, body_too_large, head_too_large
+from greenpool.wire.errors import BadReply, TooLarge
+from greenpool.wire.messages import MAX_HEADER_SIZE, Reply, body_too_large, head_too_large
 from greenpool.wire.tidy import tidy
 
 _find_blank_line = re.compile(rb"\n\r?\n").search
@@ -20,6 +20,9 @@ _BODILESS = frozenset({101, 204, 304})
 _CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 _UNTIL_CLOSE = -1
 _TLS_RECORD = 16 * 1024
+#: Within ``max_header_size``, these bound the work that one reply's heads can cause.
+_MAX_INTERIM_REPLIES = 1000
+_MAX_LINES = 10_000
 #: The most that is allocated on a server's word alone.
 TRUSTED_SIZE = 1 << 30
 
@@ -61,7 +64,7 @@ class HeadReader:
             if status < 100:
                 raise BadReply(f"no such status: {status:03}")
             self.started = True
-            self._room -= end
+            self._room -= max(end, int(min(self._limit, MAX_HEADER_SIZE)) // _MAX_INTERIM_REPLIES)
             data = data[end:]
         self._room = self._limit
         self.started = False
@@ -113,6 +116,8 @@ class HeadReader:
         return blank.end() if blank else 0
 
     def _check_slowly(self, head: bytes) -> bytes:
+        if head.count(b"\n") > _MAX_LINES:
+            raise TooLarge(f"the headers have over {_MAX_LINES} lines")
         if not self._accepts(head):
             head = tidy(head)
             if not self._accepts(head, lenient=True):
@@ -124,10 +129,12 @@ class HeadReader:
 class Http1Reply(Reply):
     """A reply and the framing of its body."""
 
-    __slots__ = ("_channel", "_chunks", "_left", "keep_alive")
+    __slots__ = ("_channel", "_chunks", "_left", "broken", "keep_alive")
 
     #: Nothing so far stands against using the connection again.
     keep_alive: bool
+    #: Reading the body failed.
+    broken: bool
 
     def begin(
         self, channel: Channel, method: str, head: bytes, data: bytes, max_trailer_size: int
@@ -140,6 +147,7 @@ class Http1Reply(Reply):
         self.head = text = head.decode("latin-1")
         self.lowered = lowered = text.lower()
         self.trailers = ""
+        self.broken = False
         self._chunks: _Chunks | None = None
         status = self.status
         start = lowered.find("\ncontent-length:") + 16
@@ -205,7 +213,11 @@ class Http1Reply(Reply):
 
     def receive(self, deadline: float) -> None:
         self._channel.deadline = deadline
-        self.feed(self._channel.recv())
+        try:
+            self.feed(self._channel.recv())
+        except Exception:
+            self.broken = True
+            raise
 
     def _gather(self, limit: float, deadline: float) -> bytes:
         if self._left < 0:
@@ -225,9 +237,12 @@ class Http1Reply(Reply):
             piece = self.pieces.pop(0)
             view[: len(piece)] = piece
             return len(piece)
-        count = self._channel.recv_into(view)
-        if not count:
-            raise self._cut_short()
+        try:
+            if not (count := self._channel.recv_into(view)):
+                raise self._cut_short()
+        except Exception:
+            self.broken = True
+            raise
         self._left -= count
         self.complete = not self._left
         return count

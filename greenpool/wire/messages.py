@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Iterable
 from functools import lru_cache, partial
-from typing import Protocol
+from typing import Literal, Protocol
 
 from greenpool.wire.errors import TooLarge
 from greenpool.wire.framing import Body, frame_as_told
@@ -24,6 +24,9 @@ EARLY_LIMIT = 256 * 1024 * 1024
 
 #: Methods that can be sent twice without harm (RFC 9110, section 9.2.2).
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
+
+#: How a server did in one exchange. ``None``: it was not put to the test.
+Outcome = Literal["answered", "failed", "abandoned"] | None
 
 _is_token = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _find_unsendable = re.compile(r"[^\x01-\x09\x0b\x0c\x0e-\xff]").search
@@ -69,6 +72,11 @@ def declared_length(line: str) -> int:
     return frame_as_told({"content-length": line}, (), None)[1] or 0
 
 
+def outcome_of(status: int) -> Outcome:
+    """These statuses say that the server is unwell, and not that the request is wrong."""
+    return "failed" if 502 <= status <= 504 else "answered"
+
+
 class Reply:
     """A reply whose head has arrived. Once ``complete``, it no longer touches its connection."""
 
@@ -94,6 +102,16 @@ class Reply:
 
     def fields(self) -> list[tuple[str, str]]:
         return split_fields(self.head.partition("\r\n")[2])
+
+    def value(self, name: str) -> str | None:
+        """Return the field ``name``, which is in lower case. Repeats are joined by commas."""
+        marker = f"\n{name}:"
+        _, found, rest = self.lowered.partition(marker)
+        if not found:
+            return None
+        if marker in rest:
+            return ", ".join(self.values(name))
+        return self.head[-len(rest) :].partition("\r")[0].strip(" \t")
 
     def values(self, name: str) -> list[str]:
         """Return each value of the field ``name``, which is in lower case."""
@@ -177,6 +195,9 @@ class Exchange(Protocol):
 
     def receive(self) -> Reply:
         """Wait for the final reply's head. Yields."""
+
+    def outcome(self) -> Outcome:
+        """Say how the server did in the last exchange."""
 
     def abort(self) -> None:
         """Give up on the exchange, failing whoever is waiting on it."""

@@ -10,9 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from greenpool.wire.channel import Channel
+from greenpool.wire.threads import discard
+from greenpool.wire.waiting import next_turn
 
-#: How much is read in one turn of the loop, so that other connections get theirs.
+#: How much is read and sent in one turn of the loop, so that other connections get theirs.
 _READ_BUDGET = 256 * 1024
+_SEND_BUDGET = 2 * 1024 * 1024
 #: Unsent bytes at which the server must be provoking replies that it does not read.
 _FLOOD = 16 * 1024 * 1024
 
@@ -21,13 +24,14 @@ class Pump:
     """Its watchers are unreferenced: an idle connection keeps no hub running.
 
     ``consume`` takes what was read, ``produce`` gives what to send next, and ``fail`` hears of
-    the end. None of them may yield.
+    the end. None of them may yield. If ``consume`` returns true, it has put work off: nothing more
+    is read, and it is called with no bytes in each turn of the loop until it has caught up.
     """
 
     def __init__(
         self,
         channel: Channel,
-        consume: Callable[[bytes], None],
+        consume: Callable[[bytes], bool | None],
         produce: Callable[[], bytes],
         fail: Callable[[Exception], None],
     ) -> None:
@@ -39,7 +43,9 @@ class Pump:
         self._reader = self._loop.io(channel.sock.fileno(), 1, ref=False)
         self._writer = self._loop.io(channel.sock.fileno(), 2, ref=False)
         self._unsent: deque[bytes | memoryview] = deque()
-        self._scheduled = self._stopped = False
+        self._scheduled = self._stopped = self._behind = False
+        self._timer: Any = None
+        self._failure: Exception | None = None
         #: Bytes that the socket has yet to take.
         self.backlog = 0
         self._reader.start(self.read)
@@ -47,26 +53,27 @@ class Pump:
         getattr(self._reader, "_watcher_ref", self._reader).ref = False
 
     def read(self) -> None:
-        """Take in whatever has arrived."""
+        """Take in what has arrived, or as much of it as one turn of the loop allows."""
         if self._stopped:
             return
         parts = []
         budget = _READ_BUDGET
-        failure: Exception | None = None
         try:
-            while budget > 0 and (data := self._channel.recv_nowait()) is not None:
+            while budget > 0 and not self._behind:
+                if (data := self._channel.recv_nowait()) is None:
+                    break
                 if not data:
                     raise ConnectionError("the server closed the connection")
                 parts.append(data)
                 budget -= len(data)
         except OSError as error:
-            failure = error.with_traceback(None)
-        if parts:
-            self._consume(b"".join(parts))
-        if failure is not None:
-            self._fail(failure)
-        elif budget <= 0:  # TLS may hold bytes that the socket no longer shows
-            self._loop.run_callback(self.read)
+            self._failure = self._failure or error.with_traceback(None)
+        if parts or self._behind:
+            self._behind = bool(self._consume(b"".join(parts)))
+        if self._failure is not None and not self._behind:
+            self._fail(self._failure)
+        elif self._behind or budget <= 0:  # TLS may hold bytes that the socket no longer shows
+            self._next_turn()
 
     def send_soon(self) -> None:
         """Send in this turn of the loop, together with whatever else is ready by then."""
@@ -77,10 +84,12 @@ class Pump:
     def send(self) -> None:
         self._scheduled = False
         unsent = self._unsent
-        while not self._stopped:
+        budget = _SEND_BUDGET
+        while not (self._stopped or self._failure):
             if data := self._produce():
                 unsent.append(data)
                 self.backlog += len(data)
+                budget -= len(data)
             if not unsent:
                 self._writer.stop()
                 return
@@ -89,25 +98,35 @@ class Pump:
                     raise ConnectionError("the server has stopped reading")
                 drained = self._drain()
             except OSError as error:
-                self.read()  # its last words may say which streams it never saw
-                self._fail(error.with_traceback(None))
+                self._writer.stop()
+                self._failure = error.with_traceback(None)
+                self.read()  # its last words may say which requests it never saw
                 return
-            if not drained:
+            if not drained or budget <= 0:
                 self._writer.start(self.send)
                 return
 
     def stop(self) -> None:
-        """Stop, and close the socket."""
+        """Stop, and close the socket. Another thread may do so once the pump's own has ended."""
         if self._stopped:
             return
         self._stopped = True
         self._unsent.clear()
-        if self._loop.ptr:
-            self._reader.close()
-            self._writer.close()
-            self._channel.close()
-        else:  # the loop was destroyed, and touching any of its watchers can abort the process
-            self._channel.sock._sock.close()
+        # The watchers of a destroyed loop live on, and must not keep the owner alive with them.
+        self._consume = self._produce = self._fail = _ignore
+        for watcher in (self._reader, self._writer, self._timer):
+            discard(self._loop, watcher)
+        self._channel.close()
+
+    def _next_turn(self) -> None:
+        if self._timer is None and not self._stopped:
+            self._timer = next_turn(self._loop, ref=False)
+            self._timer.start(self._read_on)
+
+    def _read_on(self) -> None:
+        self._timer.close()
+        self._timer = None
+        self.read()
 
     def _drain(self) -> bool:
         unsent = self._unsent
@@ -118,3 +137,7 @@ class Pump:
             else:
                 unsent[0] = memoryview(unsent[0])[count:]
         return not unsent
+
+
+def _ignore(*args: object) -> Any:
+    pass

@@ -16,11 +16,14 @@ from typing import Any
 from greenpool.wire.errors import BadReply
 from greenpool.wire.http1_reply import TRUSTED_SIZE, Http1Reply
 from greenpool.wire.messages import Reply
+from greenpool.wire.waiting import Turn
 
 VERSIONS = {"HTTP/1.0": 10, "HTTP/1.1": 11, "HTTP/2": 20}
 
 #: Smaller reads are served from a buffer of this size, and larger ones straight from the socket.
 _BUFFER_SIZE = 64 * 1024
+#: One read can bring thousands of tiny chunks, and the caller's code runs for each.
+_MANY_PIECES = 256
 
 
 class ReplyFile(io.BufferedIOBase):
@@ -167,6 +170,10 @@ class PiecemealFile(ReplyFile):
     def _pieces(self) -> deque[bytes | memoryview]:
         return deque()
 
+    @cached_property
+    def _turn(self) -> Turn:
+        return Turn()
+
     @property
     def chunk_left(self) -> int | None:
         """Docker's SDK reads a message as one byte and then this many. May yield."""
@@ -211,6 +218,8 @@ class PiecemealFile(ReplyFile):
         if self.ended or not (pieces or self._receive()):
             self.ended = True
             return None
+        if len(pieces) > _MANY_PIECES:
+            self._turn.share()
         piece = pieces.popleft()
         if size is not None and 0 <= size < len(piece):
             piece = memoryview(piece)

@@ -44,12 +44,8 @@ def move_here(sock: Any) -> None:
 def hang_up(sock: Any) -> None:
     """Close ``sock`` from any thread, even if a file made from it is still open."""
     sock = outermost(sock)
-    foreign = not is_current(sock.hub)
-    try:
-        (sock._sock if foreign else sock).shutdown(_socket.SHUT_RDWR)
-    except OSError:
-        pass
-    if foreign and sock.fileno() >= 0:
+    shut_down(sock)
+    if not is_current(sock.hub) and sock.fileno() >= 0:
         # An event loop aborts the process if a descriptor is closed while it is watching it.
         if _is_awaited(sock) and run_in(sock.hub, hang_up, sock):
             return
@@ -58,6 +54,14 @@ def hang_up(sock: Any) -> None:
         sock._sock.close()
     sock.close()
     sock._real_close()
+
+
+def shut_down(sock: Any) -> None:
+    """End the connection from any thread, and wake whoever waits on it. The descriptor stays."""
+    try:
+        (sock if is_current(sock.hub) else sock._sock).shutdown(_socket.SHUT_RDWR)
+    except OSError:
+        pass
 
 
 def outermost(sock: Any) -> Any:
@@ -72,7 +76,7 @@ def is_current(hub: Any) -> bool:
 
 def run_in(hub: Any, callback: Callable[..., object], *args: object) -> bool:
     """Have ``hub`` run ``callback`` when it next runs. False: it will never run again."""
-    if _has_ended(hub):
+    if has_ended(hub):
         return False
     try:
         hub.loop.run_callback_threadsafe(callback, *args)
@@ -81,21 +85,32 @@ def run_in(hub: Any, callback: Callable[..., object], *args: object) -> bool:
     return True
 
 
-def _has_ended(hub: Any) -> bool:
-    """A hub's parent is the main greenlet of its thread."""
+def discard(loop: Any, watcher: Any) -> None:
+    """Close ``watcher``, if there is one. Its loop is this thread's, or will never run again."""
+    if watcher is None:
+        return
+    if loop.ptr:
+        watcher.stop()
+        watcher.close()
+    else:  # the loop was destroyed, and stopping one of its watchers can abort the process
+        watcher.callback = None
+
+
+def has_ended(hub: Any) -> bool:
+    """Say whether ``hub`` will never run again. Its parent is its thread's main greenlet."""
     return bool(hub.loop is None or hub.dead or hub.parent.dead)
 
 
 def _is_awaited(sock: Any) -> bool:
     watchers = (sock._read_event, sock._write_event)
-    return any(watcher.callback is not None for watcher in watchers) and not _has_ended(sock.hub)
+    return any(watcher.callback is not None for watcher in watchers) and not has_ended(sock.hub)
 
 
 def _leave_watchers(sock: Any) -> None:
     """libev forgets a stopped watcher. libuv keeps it until its own thread closes it."""
     hub, watchers = sock.hub, [sock._read_event, sock._write_event]
     sock._read_event = sock._write_event = None
-    if "libuv" in type(hub.loop).__module__ and not _has_ended(hub):
+    if "libuv" in type(hub.loop).__module__ and not has_ended(hub):
         left = vars(hub).setdefault(_LEFT_BEHIND, [])
         left += watchers
         # One request at a time is enough, and more would pile up in a hub that is at rest.

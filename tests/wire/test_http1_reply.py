@@ -30,6 +30,9 @@ class Playback:
     recv_nowait = recv
     send_nowait = staticmethod(len)
 
+    def expect_end(self):
+        pass
+
     def wait(self):
         pass
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from struct import Struct
+from time import monotonic
 from typing import Any
 
 from jh2.config import H2Configuration
@@ -17,6 +18,7 @@ from jh2.hyperframe.frame import DataFrame, GoAwayFrame
 from jh2.settings import SettingCodes, Settings
 
 from greenpool.wire.private.jh2 import MACHINE
+from greenpool.wire.waiting import TURN
 
 #: What a server may send on one stream before it is read. This bounds a stalled reader's memory.
 STREAM_WINDOW = 2 * 1024 * 1024
@@ -60,8 +62,12 @@ class Machine(H2Connection):  # type: ignore[misc]
         self._frame_dispatch_table[GoAwayFrame] = _note_goaway
         self.max_inbound_frame_size = self.incoming_buffer.max_frame_size = _MAX_FRAME
         self._output: list[bytes | memoryview] = []
-        #: The start of a frame whose end has not arrived.
-        self._partial = b""
+        #: Frames that have been put off, or the start of one whose end has not arrived.
+        self._unread = b""
+        #: ``receive`` ran out of time, and may have whole frames left.
+        self.behind = False
+        #: How many frames ``receive`` took. A long one that is not DATA counts as several.
+        self.frames_taken = 0
         self.initiate_connection()
         self.top_up()
 
@@ -115,12 +121,14 @@ class Machine(H2Connection):  # type: ignore[misc]
     def receive(self, data: bytes) -> Iterator[Any]:
         """Give the events in ``data``. Those before a faulty frame are given before it raises.
 
-        A run of plain DATA frames on one stream reaches jh2 as one frame.
+        It stops when its turn is up. A run of plain DATA frames on one stream reaches jh2 as one.
         """
-        view = memoryview(self._partial + data if self._partial else data)
+        view = memoryview(self._unread + data)
         run: list[memoryview] = []
-        at = run_id = 0
-        while len(view) - at >= 9:
+        at = run_id = self.frames_taken = 0
+        self.behind = False
+        turn_ends = monotonic() + TURN
+        while len(view) - at >= 9 and not self.behind:
             length_and_type, flags, stream_id = _FRAME_HEAD.unpack_from(view, at)
             end = at + 9 + (length_and_type >> 8)
             if end - at - 9 > _MAX_FRAME:
@@ -135,8 +143,10 @@ class Machine(H2Connection):  # type: ignore[misc]
                 run.append(view[at + 9 : end])
             else:
                 yield from self.receive_data(view[at:end])
+            self.frames_taken += 1 + ((end - at) >> 8 if length_and_type & 0xFF else 0)
+            self.behind = monotonic() > turn_ends
             at = end
-        self._partial = bytes(view[at:])
+        self._unread = bytes(view[at:])
         if run:
             yield from self._receive_run(run_id, run)
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from greenpool.wire.threads import discard
+
 #: Seconds without a byte after which a busy connection is asked for a sign of life, and then the
 #: seconds that it has to give one.
 SILENCE = 1.0
@@ -50,14 +52,16 @@ class Probe:
         if self._timer is not None or self.silent:
             self._conclude(silent=False)
 
+    def stop(self) -> None:
+        discard(self._loop, self._timer)
+        self._timer = None
+
     def _judge(self) -> None:
         self._listen()  # a busy loop may not have got to the answer
         if self._timer is not None:
             self._conclude(silent=True)
 
     def _conclude(self, *, silent: bool) -> None:
-        if self._timer is not None:
-            self._timer.close()
-            self._timer = None
+        self.stop()
         self.silent = silent
         self._on_verdict()

@@ -12,9 +12,10 @@ from jh2.errors import ErrorCodes
 from greenpool.wire.channel import Channel
 from greenpool.wire.errors import BadReply, NoReply, TooLarge, Unprocessed
 from greenpool.wire.http2.fields import Pair
-from greenpool.wire.http2.flow import Flow
+from greenpool.wire.http2.flood import Allowance
 from greenpool.wire.http2.machine import STREAM_WINDOW, Machine
 from greenpool.wire.http2.probe import Probe
+from greenpool.wire.http2.stream import Stream
 from greenpool.wire.http2.uploads import Uploads
 from greenpool.wire.pump import Pump
 
@@ -22,13 +23,20 @@ from greenpool.wire.pump import Pump
 MAX_STREAMS = 1000
 #: Request bodies are framed only while less than this is waiting for the socket.
 _SEND_BUFFER = 256 * 1024
+#: The frames that a server may send in answer to a stream, and that may be on their way when one
+#: is reset.
+_FRAMES_PER_STREAM = 16
+_FRAMES_IN_FLIGHT = STREAM_WINDOW // 16
 _SETTINGS_FRAME = b"\x04"
 
 
 class Session:
-    """``on_change`` is called when ``capacity`` changes."""
+    """``on_change`` is called when ``capacity`` changes, and ``on_http1_required`` when the server
+    asks for HTTP/1.1 instead."""
 
-    def __init__(self, channel: Channel, max_header_size: int) -> None:
+    def __init__(
+        self, channel: Channel, max_header_size: int, on_http1_required: Callable[[], None]
+    ) -> None:
         self.channel = channel
         self.hub = channel.sock.hub
         self.max_header_size = max_header_size
@@ -36,12 +44,14 @@ class Session:
         #: How many streams it will take at once: 0 when draining, silent or ended.
         self.capacity = 0
         self.ended = False
+        self._on_http1_required = on_http1_required
         self._machine = Machine(max_header_size)
+        self._allowance = Allowance()
         #: Streams that count against the server's limit.
-        self._flows: dict[int, Flow] = {}
+        self._streams: dict[int, Stream] = {}
         self._uploads = Uploads(self._machine)
         #: Streams that were lent before the limit fell, and await room to open.
-        self._queued: dict[Flow, None] = {}
+        self._queued: dict[Stream, None] = {}
         self._limit: int | None = None
         self._draining = self._closing = self._has_served = False
         #: The server's reason for going away, unless that was routine.
@@ -55,50 +65,55 @@ class Session:
 
     # What a stream asks of it.
 
-    def try_open(self, flow: Flow, headers: list[Pair]) -> bool:
-        """Send a request's headers. False: there is no room, and the flow will be woken."""
+    def try_open(self, stream: Stream, headers: list[Pair]) -> bool:
+        """Send a request's headers. False: there is no room, and the stream will be woken."""
         if self._draining or not self._limit:
-            self._queued.pop(flow, None)
+            self._queued.pop(stream, None)
             raise self._unprocessed("the connection takes no more streams")
-        if len(self._flows) >= self._limit:
-            self._queued[flow] = None
+        if len(self._streams) >= self._limit:
+            self._queued[stream] = None
             return False
-        self._queued.pop(flow, None)
+        self._queued.pop(stream, None)
         machine = self._machine
-        flow.id = machine.open_stream(headers, end=not flow.sending)
-        self._flows[flow.id] = flow
-        if flow.id + 2 > machine.HIGHEST_ALLOWED_STREAM_ID:
-            self._has_served = True
-            self._drain()
-        self._probe.start_if_quiet(busy=len(self._flows) > 1)
+        stream.id = machine.open_stream(headers, end=not stream.sending)
+        self._streams[stream.id] = stream
+        self._allowance.earned += _FRAMES_PER_STREAM
+        if stream.id + 2 > machine.HIGHEST_ALLOWED_STREAM_ID:
+            self._make_way()
+        self._probe.start_if_quiet(busy=len(self._streams) > 1)
         self._pump.send_soon()
         return True
 
-    def upload(self, flow: Flow) -> None:
-        """Send the flow's outbox as the windows allow, and wake it when that is done."""
-        self._uploads.waiting[flow] = None
+    def upload(self, stream: Stream) -> None:
+        """Send the stream's outbox as the windows allow, and wake it when that is done."""
+        self._uploads.waiting[stream] = None
         self._pump.send_soon()
 
-    def acknowledge(self, flow: Flow) -> None:
+    def acknowledge(self, stream: Stream) -> None:
         """Let the server send more, now that what it sent has been taken."""
-        if flow.unacknowledged > STREAM_WINDOW // 2 and flow.id in self._flows and not flow.ended:
-            self._machine.increment_flow_control_window(flow.unacknowledged, flow.id)
-            flow.unacknowledged = 0
+        if (
+            stream.unacknowledged > STREAM_WINDOW // 2
+            and stream.id in self._streams
+            and not stream.ended
+        ):
+            self._machine.increment_flow_control_window(stream.unacknowledged, stream.id)
+            stream.unacknowledged = 0
             self._pump.send_soon()
 
-    def cancel(self, flow: Flow, error: Exception, code: int = ErrorCodes.CANCEL) -> None:
+    def cancel(self, stream: Stream, error: Exception, code: int = ErrorCodes.CANCEL) -> None:
         """Reset a stream, unless it is over. The others go on."""
-        if flow.id in self._flows:
-            self._machine.abandon(flow.id, code)
-            if flow.waiting_since > self._probe.heard_at:
+        if stream.id in self._streams:
+            self._machine.abandon(stream.id, code)
+            self._allowance.earned += _FRAMES_IN_FLIGHT
+            if stream.waiting_since > self._probe.heard_at:
                 self._probe.start()
             self._pump.send_soon()
-        self._finish(flow, error)
+        self._finish(stream, error)
 
     # What the pool asks of it.
 
     def is_open(self) -> bool:
-        if not self._flows:
+        if not self._streams:
             self._pump.read()  # the hub may not have run since it was last used
         return not self.ended
 
@@ -114,17 +129,18 @@ class Session:
         """Close it, once any stream that was abandoned but is still in use has ended."""
         self._closing = True
         self._drain()
-        if not (self._flows or self.ended):
+        if not (self._streams or self.ended):
             self._machine.close_connection()
             self._pump.send()
             self._fail(ConnectionError("the connection was closed"))
 
-    def bury(self) -> None:
+    def close_without_hub(self) -> None:
         """Close it without its hub, which will never run again. Safe from any thread."""
         self.ended = self._draining = True
         self._pump.stop()
-        while self._flows:
-            self._flows.popitem()[1].error = BadReply("the connection's thread has ended")
+        self._probe.stop()
+        while self._streams:
+            self._streams.popitem()[1].error = BadReply("the connection's thread has ended")
 
     # Receiving.
 
@@ -139,18 +155,21 @@ class Session:
                 self._answer.wait()
             if self._limit is None:
                 raise ConnectionError(f"no HTTP/2 greeting came: {self._failure}")
+            if self._draining and self._complaint:
+                raise ConnectionError(f"the server turned the connection down{self._complaint}")
         except BaseException:
             self._fail(ConnectionError("the connect was interrupted"))
             raise
         finally:
             keep_running.close()
 
-    def _consume(self, data: bytes) -> None:
+    def _consume(self, data: bytes) -> bool:
+        """Act on what has arrived. True: some of it is left for the next turn of the loop."""
         if len(self._greeting) < 4:
             self._greeting += data[:40]
             if self._greeting[3:4] not in (_SETTINGS_FRAME, b""):
                 self._fail(BadReply(f"the server does not speak HTTP/2: {self._greeting!r}"))
-                return
+                return False
         try:
             for event in self._machine.receive(data):
                 self._handle(event)
@@ -159,8 +178,13 @@ class Session:
         except Exception as error:  # jh2 lets out more than its own errors
             self._pump.send()
             self._fail(BadReply(f"the server broke the protocol: {error!r}"))
+        if not (self.ended or self._allowance.spend(self._machine.frames_taken)):
+            self._machine.close_connection(ErrorCodes.ENHANCE_YOUR_CALM)
+            self._pump.send()
+            self._fail(BadReply("the server sent a flood of frames that served no request"))
         self._probe.hear()
         self._pump.send_soon()
+        return self._machine.behind
 
     def _handle(self, event: Any) -> None:
         kind = type(event)
@@ -174,43 +198,57 @@ class Session:
             self._has_served = opened > 0 and event.last_stream_id > 0
             if event.error_code:
                 self._complaint = f" (GOAWAY with {_name_of(event.error_code)})"
+            if event.error_code == ErrorCodes.HTTP_1_1_REQUIRED:
+                self._fall_back()
             self._drain()
-            for stream in [f for f in self._flows.values() if f.id > event.last_stream_id]:
-                self._finish(stream, self._unprocessed("the server is closing the connection"))
-        elif (flow := self._flows.get(getattr(event, "stream_id", 0))) is not None:
+            for late in [f for f in self._streams.values() if f.id > event.last_stream_id]:
+                self._finish(late, self._unprocessed("the server is closing the connection"))
+        elif (stream := self._streams.get(getattr(event, "stream_id", 0))) is not None:
             try:
-                self._advance(flow, kind, event)
+                self._advance(stream, kind, event)
             except (BadReply, TooLarge) as error:
-                self.cancel(flow, error.with_traceback(None), ErrorCodes.PROTOCOL_ERROR)
+                self.cancel(stream, error.with_traceback(None), ErrorCodes.PROTOCOL_ERROR)
 
-    def _advance(self, flow: Flow, kind: type, event: Any) -> None:
+    def _advance(self, stream: Stream, kind: type, event: Any) -> None:
         if kind is events.DataReceived:
-            flow.take_data(event.data, event.flow_controlled_length)
+            stream.take_data(event.data, event.flow_controlled_length)
+            self._allowance.earned += len(event.data)
         elif kind is events.ResponseReceived or kind is events.InformationalResponseReceived:
-            flow.take_head(event.headers)
+            stream.take_head(event.headers)
+            self._allowance.earned += 1 + len(stream.head)
+            if stream.status == 421:  # this server is the wrong one to ask
+                self._make_way()
         elif kind is events.StreamEnded:
-            flow.take_end()
-            if not flow.sending:
-                self._finish(flow, None)
+            stream.take_end()
+            if not stream.sending:
+                self._finish(stream, None)
         elif kind is events.TrailersReceived:
-            flow.take_trailers(event.headers)
+            stream.take_trailers(event.headers)
         elif kind is events.StreamReset:
-            reason = f"the server reset the stream ({_name_of(event.error_code)})"
-            refused = event.error_code == ErrorCodes.REFUSED_STREAM and not flow.status
-            self._finish(flow, Unprocessed(reason) if refused else BadReply(reason))
+            self._finish(stream, self._error_for_reset(stream, event.error_code))
         else:
             return
-        flow.wake()
+        stream.wake()
+
+    def _error_for_reset(self, stream: Stream, code: int) -> Exception:
+        reason = f"the server reset the stream ({_name_of(code)})"
+        if code == ErrorCodes.HTTP_1_1_REQUIRED and not stream.status:
+            self._fall_back()
+            return self._unprocessed(reason)
+        refused = code == ErrorCodes.REFUSED_STREAM and not stream.status
+        return Unprocessed(reason) if refused else BadReply(reason)
 
     # Sending.
 
     def _produce(self) -> bytes:
         if self._uploads.waiting:
-            for flow in self._uploads.frame(_SEND_BUFFER - self._pump.backlog):
-                if flow.ended and flow.last_piece:
-                    self._finish(flow, None)
-                flow.wake()
-        return self._machine.take_output()
+            for stream in self._uploads.frame(_SEND_BUFFER - self._pump.backlog):
+                if stream.ended and stream.last_piece:
+                    self._finish(stream, None)
+                stream.wake()
+        data = self._machine.take_output()
+        self._allowance.earned += len(data) // 64  # the server opens its windows as it reads
+        return data
 
     def _send_ping(self) -> None:
         self._machine.ping(b"liveness")
@@ -218,19 +256,19 @@ class Session:
 
     # Endings.
 
-    def _finish(self, flow: Flow, error: Exception | None) -> None:
+    def _finish(self, stream: Stream, error: Exception | None) -> None:
         """Forget a stream. A reply that had ended stands, whatever came after it."""
-        if not flow.ended:
-            flow.error = flow.error or error
-        flow.sending = False
-        flow.outbox = None
-        flow.wake()
-        self._flows.pop(flow.id, None)
-        self._uploads.waiting.pop(flow, None)
+        if not stream.ended:
+            stream.error = stream.error or error
+        stream.sending = False
+        stream.outbox = None
+        stream.wake()
+        self._streams.pop(stream.id, None)
+        self._uploads.waiting.pop(stream, None)
         if self._queued:
-            self._queued.pop(flow, None)
+            self._queued.pop(stream, None)
             self._wake_queued()
-        if self._closing and not self._flows:
+        if self._closing and not self._streams:
             self.hub.loop.run_callback(self.close)
 
     def _fail(self, cause: Exception) -> None:
@@ -242,10 +280,19 @@ class Session:
         self._drain()
         self._probe.hear()
         reason = f"the connection ended before the reply did: {cause}{self._complaint}"
-        for flow in list(self._flows.values()):
-            kind = BadReply if flow.status or isinstance(cause, BadReply) else NoReply
-            self._finish(flow, kind(reason))
+        for stream in list(self._streams.values()):
+            kind = BadReply if stream.status or isinstance(cause, BadReply) else NoReply
+            self._finish(stream, kind(reason))
         self.on_change()
+
+    def _fall_back(self) -> None:
+        self._on_http1_required()
+        self._make_way()
+
+    def _make_way(self) -> None:
+        """Take no more streams, for a routine reason."""
+        self._has_served = True
+        self._drain()
 
     def _drain(self) -> None:
         self._draining = True
@@ -265,8 +312,8 @@ class Session:
             self.on_change()
 
     def _wake_queued(self) -> None:
-        for flow in self._queued:
-            flow.wake()
+        for stream in self._queued:
+            stream.wake()
 
     def _follow_probe(self) -> None:
         if not self._probe.silent:

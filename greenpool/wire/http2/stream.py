@@ -12,9 +12,10 @@ from gevent.hub import Waiter
 from greenpool.wire.errors import BadReply
 from greenpool.wire.http2.fields import Pair, to_head, to_text
 from greenpool.wire.messages import head_too_large
+from greenpool.wire.waiting import Deadlines
 
 
-class Flow:
+class Stream:
     """The session fills it in and wakes the borrower. It refers to nothing of the borrower's,
     so a stream that its borrower drops can be noticed."""
 
@@ -109,20 +110,19 @@ class Flow:
         if self._waiter is not None:
             raise ConcurrentObjectUseError("another greenlet is using this stream")
         self.waiting_since = now = monotonic()
-        seconds = min(seconds, deadline - now, 1e8)
-        if seconds <= 0:
+        end = min(now + seconds, deadline)
+        if end <= now:
             raise TimeoutError("timed out")
         waiter: Any = Waiter(self._hub)
         self._waiter = waiter
-        # libuv has no finer timers. After a stall of the hub, what came meanwhile is read first.
-        timer = self._hub.loop.timer(max(seconds, 0.001), priority=-1)
+        resume, deadlines = waiter.switch, Deadlines.of(self._hub)
         try:
-            timer.start(waiter.switch, False, update=True)
+            deadlines.add(resume, end)
             if not waiter.get() and self._waiter is not None:
                 raise TimeoutError("timed out")
         finally:
             self._waiter = None
-            timer.close()
+            deadlines.remove(resume)
 
     def _count_headers(self, text: str) -> str:
         self._header_size += len(text)

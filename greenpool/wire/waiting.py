@@ -1,0 +1,102 @@
+"""Waiting on the event loop, and giving it up when there is never a need to wait."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from gevent import get_hub
+
+#: Seconds for which one connection may keep the event loop to itself.
+TURN = 0.005
+
+#: libuv has no shorter timer, and no loop has a longer one than about three years.
+_SHORTEST, _LONGEST = 0.001, 1e8
+#: Seconds between searches for overdue waits, for each wait. A search takes a tenth of that.
+_SEARCH_GAP = 1e-6
+
+
+class Deadlines:
+    """The deadlines of one hub's waits. They share a timer, which runs only while there are any.
+
+    Nearly every wait ends in time, and a timer of its own would be a tenth of a small exchange.
+    No method yields.
+    """
+
+    __slots__ = ("_due", "_loop", "_timer", "_waits")
+
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        self._waits: dict[Callable[[None], object], float] = {}
+        self._timer: Any = None
+        self._due = math.inf
+
+    @staticmethod
+    def of(hub: Any) -> Deadlines:
+        try:
+            found: Deadlines = hub.greenpool_deadlines
+        except AttributeError:
+            found = hub.greenpool_deadlines = Deadlines(hub.loop)
+        return found
+
+    def add(self, resume: Callable[[None], object], end: float) -> None:
+        """Call ``resume(None)`` from the hub after the time ``end``, and keep the hub running."""
+        self._waits[resume] = end
+        if end < self._due or self._timer is None:
+            self._set_timer(end, _SHORTEST)
+
+    def remove(self, resume: Callable[[None], object]) -> None:
+        waits = self._waits
+        waits.pop(resume, None)
+        if not waits and (timer := self._timer) is not None:
+            self._timer = None
+            timer.close()
+
+    def _set_timer(self, end: float, at_least: float) -> None:
+        if self._timer is not None:
+            self._timer.close()
+        now = monotonic()
+        seconds = min(max(end - now, at_least), _LONGEST)
+        self._due = now + seconds
+        # With a low priority, data that came during a stall of the hub beats the timer.
+        self._timer = self._loop.timer(seconds, 0.0, True, -1)
+        self._timer.start(self._expire, update=True)
+
+    def _expire(self) -> None:
+        # The loop has polled since the timer fell due, but perhaps not since later deadlines.
+        passed = min(self._due, monotonic())
+        waits = self._waits
+        self._set_timer(min(waits.values()), _SHORTEST + len(waits) * _SEARCH_GAP)
+        for resume in [resume for resume, end in waits.items() if end <= passed]:
+            if waits.get(resume, math.inf) <= passed:  # an earlier one may have ended this wait
+                resume(None)
+
+
+class Turn:
+    """Keeps work that a peer can make endless, such as reading, from holding the event loop."""
+
+    __slots__ = ("ends",)
+
+    def __init__(self) -> None:
+        #: Whoever has just waited on the loop sets this to 0, which begins a new turn.
+        self.ends = 0.0
+
+    def share(self, deadline: float = math.inf) -> None:
+        """Call this between steps. It raises after ``deadline``, and yields when a turn is up."""
+        now = monotonic()
+        if now > deadline:
+            raise TimeoutError("timed out")
+        if not self.ends:
+            self.ends = now + TURN
+        elif now > self.ends:
+            hub = get_hub()
+            with next_turn(hub.loop) as timer:
+                hub.wait(timer)
+            self.ends = 0.0
+
+
+def next_turn(loop: Any, *, ref: bool = True) -> Any:
+    """Return a timer that rings once ``loop`` has polled. A callback could run before that."""
+    return loop.timer(0 if loop.approx_timer_resolution < _SHORTEST else _SHORTEST, ref=ref)

@@ -1,0 +1,120 @@
+"""Deadlines that share a timer, and peers that never make a reader wait."""
+
+import gzip
+import itertools
+import math
+import time
+from types import SimpleNamespace
+
+import gevent
+import pytest
+from gevent import socket
+
+from greenpool.wire.channel import Channel
+from greenpool.wire.decoding import decoded
+from greenpool.wire.http1 import Http1
+from greenpool.wire.reply_files import PiecemealFile
+from greenpool.wire.waiting import Deadlines
+from tests.support import eventually, run_python
+
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+def test_each_deadline_is_met_in_order_and_none_early():
+    def add(seconds):
+        def resume(_):
+            deadlines.remove(resume)
+            met.append((seconds, time.monotonic() >= start + seconds))
+
+        deadlines.add(resume, start + seconds)
+        return resume
+
+    deadlines, met, start = Deadlines(gevent.get_hub().loop), [], time.monotonic()
+    endless = add(math.inf)
+    deadlines.remove(add(0.01))
+    add(0.02), add(0.04), add(0.06)
+    eventually(lambda: len(met) == 3)
+    deadlines.remove(endless)
+    assert met == [(0.02, True), (0.04, True), (0.06, True)]
+
+
+def test_no_timer_is_left_to_hold_up_exit():
+    script = """
+        import gevent
+        from gevent import socket
+        from greenpool.wire.channel import Channel
+        near, far = socket.socketpair()
+        gevent.spawn(far.sendall, b"x")
+        print(Channel(near, 1000).recv(), gevent.wait(timeout=20))
+    """
+    assert run_python(script).split() == ["b'x'", "True"]
+
+
+@pytest.fixture
+def flooded():
+    """Make an exchange whose peer takes anything at once, and always has more to read."""
+    near, far = socket.socketpair()
+
+    def flooded(first, endless):
+        far.sendall(b"x")
+        channel = Channel(near, 30.0)
+        reads = itertools.chain([first], itertools.repeat(endless))
+        channel._recv, channel._recv_into, channel._send = lambda _: next(reads), bool, len
+        return Http1(channel, math.inf)
+
+    with near, far:
+        yield flooded
+
+
+def assert_lets_the_loop_run(work):
+    """``work`` is endless. It is given a deadline, which it meets first only if it never yields."""
+    with pytest.raises(InterruptedError), gevent.Timeout(0.03, InterruptedError):
+        work(time.monotonic() + 10)
+
+
+@pytest.mark.parametrize(
+    ("first", "endless"),
+    [
+        (CHUNKED, b"1\r\nx\r\n" * 100),
+        (b"HTTP/1.1 200 OK\r\n\r\n", b"x"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 900000000\r\n\r\n", b"x"),
+        (b"\r\n", b"HTTP/1.1 103 Early Hints\r\n\r\n"),
+    ],
+    ids=["tiny chunks", "until close", "counted", "interim replies"],
+)
+def test_an_endless_reply_lets_the_loop_run(flooded, first, endless):
+    def work(deadline):
+        exchange = flooded(first, endless)
+        exchange.send("GET", "/", "", None, None, deadline)
+        exchange.receive().read_all(deadline=deadline)
+
+    assert_lets_the_loop_run(work)
+
+
+def test_an_endless_upload_lets_the_loop_run(flooded):
+    def work(deadline):
+        exchange = flooded(b"", b"")
+        exchange.channel._recv = lambda _: None
+        exchange.send("PUT", "/", "", itertools.repeat(b"x"), None, deadline)
+
+    assert_lets_the_loop_run(work)
+
+
+def test_chunks_that_have_all_arrived_are_given_out_with_pauses():
+    def work(deadline):
+        reply = SimpleNamespace(pieces=[b"x", b""] * 500_000, complete=True)
+        file = PiecemealFile(reply, lambda: None, None)
+        while file.read_chunk(None):
+            pass
+
+    assert_lets_the_loop_run(work)
+
+
+@pytest.mark.parametrize("content", [b"", bytes(1_000_000)], ids=["empty members", "a bomb"])
+def test_endless_decompression_lets_the_loop_run(content):
+    def work(deadline):
+        pieces = itertools.repeat(gzip.compress(content))
+        for _ in decoded(pieces, ["gzip"], SimpleNamespace(deadline=deadline)):
+            pass
+
+    assert_lets_the_loop_run(work)
