@@ -20,9 +20,7 @@ from greenpool.makers.endpoints import Endpoints, EndpointsOption
 from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
 from greenpool.wire.dial import secure
-from greenpool.wire.framing import BLOCK_SIZE as BLOCK_SIZE
-from greenpool.wire.framing import as_bytes as as_bytes
-from greenpool.wire.framing import frame_as_told, pieces_of
+from greenpool.wire.framing import BLOCK_SIZE, frame_as_told, pieces_of
 from greenpool.wire.messages import (
     MAX_HEADER_SIZE,
     Exchange,

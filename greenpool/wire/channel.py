@@ -95,12 +95,16 @@ class Channel:
 
     def is_quiet(self) -> bool:
         """Say whether it is open with nothing to read. TLS session tickets count as nothing."""
-        if not (self.closed or self._readable() or (self.tls is not None and self.tls.pending())):
+        if not (self.closed or self.has_input()):
             return True
         try:
             return self.recv_nowait() is None
         except OSError:
             return False
+
+    def has_input(self) -> bool:
+        """Say whether a read may give something. This is cheaper than a read that fails."""
+        return bool(self._readable() or (self.tls is not None and self.tls.pending()))
 
     def expect_end(self) -> None:
         """From now on the end of the connection means something, so a cut must raise."""

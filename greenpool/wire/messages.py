@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 from typing import Literal, Protocol
 
 from greenpool.wire.errors import TooLarge
-from greenpool.wire.framing import Body, frame_as_told
+from greenpool.wire.framing import Body
 
 #: The default limit on a reply's head, interim replies included, and on its trailers.
 MAX_HEADER_SIZE = 256 * 1024
@@ -65,11 +65,6 @@ def split_fields(text: str) -> list[tuple[str, str]]:
     """Return the names and values in checked text."""
     lines = (line.partition(":") for line in text.split("\r\n") if line)
     return [(name, value.strip(" \t")) for name, _, value in lines]
-
-
-def declared_length(line: str) -> int:
-    """Return the number in a ``Content-Length`` field of the caller's."""
-    return frame_as_told({"content-length": line}, (), None)[1] or 0
 
 
 def outcome_of(status: int) -> Outcome:

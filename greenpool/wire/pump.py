@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from greenpool.wire.channel import Channel
-from greenpool.wire.threads import discard
+from greenpool.wire.threads import discard, has_ended, is_current, leave_behind, run_in, shut_down
 from greenpool.wire.waiting import next_turn
 
 #: How much is read and sent in one turn of the loop, so that other connections get theirs.
@@ -39,22 +39,57 @@ class Pump:
         self._consume = consume
         self._produce = produce
         self._fail = fail
-        self._loop: Any = channel.sock.hub.loop
+        self._hub: Any = channel.sock.hub
+        self._loop = self._hub.loop
         self._reader = self._loop.io(channel.sock.fileno(), 1, ref=False)
         self._writer = self._loop.io(channel.sock.fileno(), 2, ref=False)
-        self._unsent: deque[bytes | memoryview] = deque()
-        self._scheduled = self._stopped = self._behind = False
         self._timer: Any = None
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._running = self._ended = self._scheduled = self._behind = False
         self._failure: Exception | None = None
         #: Bytes that the socket has yet to take.
         self.backlog = 0
-        self._reader.start(self.read)
+        self.resume()
         # libuv ignores ``ref`` above, and keeps one setting for all of a descriptor's watchers.
         getattr(self._reader, "_watcher_ref", self._reader).ref = False
 
+    def pause(self) -> None:
+        """Stop watching the socket, so that it can go to another thread. Nothing may be unsent."""
+        self._running = False
+        self._reader.stop()
+        self._writer.stop()
+
+    def resume(self) -> None:
+        if not self._ended:
+            self._running = True
+            self._reader.start(self.read)
+
+    def detach(self) -> None:
+        """End a paused pump from any thread, and leave the socket open."""
+        if self._ended:
+            return
+        self._ended, self._running = True, False
+        self._unsent.clear()
+        # The watchers of a destroyed loop live on, and must not keep the owner alive with them.
+        self._consume = self._produce = self._fail = _ignore
+        if is_current(self._hub) or has_ended(self._hub):
+            for watcher in (self._reader, self._writer, self._timer):
+                discard(self._loop, watcher)
+        else:
+            leave_behind(self._hub, [self._reader, self._writer])
+
+    def stop(self) -> None:
+        """End it from any thread, and close the socket."""
+        if self._running and not is_current(self._hub):
+            shut_down(self._channel.sock)
+            if run_in(self._hub, self.stop):
+                return
+        self.detach()
+        self._channel.close()
+
     def read(self) -> None:
         """Take in what has arrived, or as much of it as one turn of the loop allows."""
-        if self._stopped:
+        if not self._running:
             return
         parts = []
         budget = _READ_BUDGET
@@ -66,6 +101,8 @@ class Pump:
                     raise ConnectionError("the server closed the connection")
                 parts.append(data)
                 budget -= len(data)
+                if not self._channel.has_input():
+                    break
         except OSError as error:
             self._failure = self._failure or error.with_traceback(None)
         if parts or self._behind:
@@ -85,7 +122,7 @@ class Pump:
         self._scheduled = False
         unsent = self._unsent
         budget = _SEND_BUDGET
-        while not (self._stopped or self._failure):
+        while self._running and self._failure is None:
             if data := self._produce():
                 unsent.append(data)
                 self.backlog += len(data)
@@ -106,20 +143,8 @@ class Pump:
                 self._writer.start(self.send)
                 return
 
-    def stop(self) -> None:
-        """Stop, and close the socket. Another thread may do so once the pump's own has ended."""
-        if self._stopped:
-            return
-        self._stopped = True
-        self._unsent.clear()
-        # The watchers of a destroyed loop live on, and must not keep the owner alive with them.
-        self._consume = self._produce = self._fail = _ignore
-        for watcher in (self._reader, self._writer, self._timer):
-            discard(self._loop, watcher)
-        self._channel.close()
-
     def _next_turn(self) -> None:
-        if self._timer is None and not self._stopped:
+        if self._timer is None and self._running:
             self._timer = next_turn(self._loop, ref=False)
             self._timer.start(self._read_on)
 

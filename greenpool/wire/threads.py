@@ -85,6 +85,18 @@ def run_in(hub: Any, callback: Callable[..., object], *args: object) -> bool:
     return True
 
 
+def leave_behind(hub: Any, watchers: list[Any]) -> None:
+    """Be rid of stopped watchers that belong to another thread's ``hub``.
+
+    libev has forgotten them already. libuv keeps them until its own thread closes them.
+    """
+    if "libuv" in type(hub.loop).__module__ and not has_ended(hub):
+        vars(hub).setdefault(_LEFT_BEHIND, []).extend(watchers)
+        # One request at a time is enough, and more would pile up in a hub that is at rest.
+        if vars(hub).setdefault(_ASKED, watchers) is watchers:
+            run_in(hub, _close_as_asked, hub)
+
+
 def discard(loop: Any, watcher: Any) -> None:
     """Close ``watcher``, if there is one. Its loop is this thread's, or will never run again."""
     if watcher is None:
@@ -107,15 +119,8 @@ def _is_awaited(sock: Any) -> bool:
 
 
 def _leave_watchers(sock: Any) -> None:
-    """libev forgets a stopped watcher. libuv keeps it until its own thread closes it."""
-    hub, watchers = sock.hub, [sock._read_event, sock._write_event]
+    leave_behind(sock.hub, [sock._read_event, sock._write_event])
     sock._read_event = sock._write_event = None
-    if "libuv" in type(hub.loop).__module__ and not has_ended(hub):
-        left = vars(hub).setdefault(_LEFT_BEHIND, [])
-        left += watchers
-        # One request at a time is enough, and more would pile up in a hub that is at rest.
-        if vars(hub).setdefault(_ASKED, watchers) is watchers:
-            run_in(hub, _close_as_asked, hub)
 
 
 def _close_as_asked(hub: Any) -> None:
