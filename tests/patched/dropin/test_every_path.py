@@ -6,6 +6,7 @@ down a connection that has stopped speaking HTTP. Every path gets the same repli
 
 import http.client
 import random
+import socket
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
@@ -97,6 +98,10 @@ class Server(ScriptedServer):
                     gevent.idle()
                     sock.sendall(piece)
                 if script.hangs_up and script.early and "Expect" in fields:
+                    # The body may never come, and closing with some of it unread is a reset.
+                    socket.socket.shutdown(sock, socket.SHUT_WR)
+                    while socket.socket.recv(sock, 65536):
+                        pass
                     return
                 if script.early:
                     self._read_body(file, fields)
