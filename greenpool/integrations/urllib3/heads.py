@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from itertools import starmap
 from typing import Any
 
 import urllib3
@@ -38,7 +39,7 @@ def plain_fields(
     if method not in _WITHOUT_A_BODY or not (host and _is_plain_target(target)):
         return None
     try:
-        given = "".join([field_line(name, value) for name, value in headers.items()])
+        given = "".join(starmap(field_line, _pairs_of(headers)))
     except (TypeError, ValueError):
         return None
     lowered = "\n" + given.lower()
@@ -52,6 +53,13 @@ def plain_fields(
     elif not frames(lowered, len(body or b"")):
         return None
     return own + given if "\nuser-agent:" in lowered else own + _USER_AGENT + given
+
+
+def _pairs_of(headers: Any) -> Any:
+    """requests' own mapping can give its fields without looking each one up."""
+    if type(headers).__module__ == "requests.structures" and hasattr(headers, "_store"):
+        return headers._store.values()
+    return headers.items()
 
 
 def frames(lowered: str, length: int) -> bool:

@@ -15,13 +15,25 @@ _HOMES = frozenset(
         "botocore.awsrequest",
         "gevent._socketcommon",
         "gevent.ssl",
+        "genericpath",
         "http.client",
+        "http.cookiejar",
+        "ntpath",
+        "posixpath",
+        "requests.cookies",
+        "requests.models",
+        "requests.sessions",
+        "requests.structures",
+        "requests.utils",
         "socket",
         "ssl",
+        "urllib.parse",
+        "urllib.request",
         "urllib3.connection",
         "urllib3.response",
         "urllib3.util.connection",
         "urllib3.util.ssl_",
+        "urllib3.util.url",
     }
 )
 
@@ -37,7 +49,8 @@ class Watch:
     """Watches some functions, each named by a dotted path that starts at one of ``roots``."""
 
     def __init__(self, *paths: str, **roots: object) -> None:
-        self._look = attrgetter(*paths)
+        self._look = attrgetter(*paths, paths[0])  # which gives a tuple, even for one path
+        self._paths = paths
         self._roots = SimpleNamespace(**roots)
         self._seen: tuple[object, ...] = (None,)
         self._untouched = False
@@ -49,7 +62,10 @@ class Watch:
         except AttributeError:  # something on the way has been replaced
             return False
         if not all(map(is_, functions, self._seen)):  # a proxy would pass for equal
-            self._untouched = all(map(is_original, functions))
+            self._untouched = all(
+                is_original(function) and path.endswith(f".{function.__name__}")
+                for path, function in zip(self._paths, functions, strict=False)
+            )
             self._seen = functions
         return self._untouched
 

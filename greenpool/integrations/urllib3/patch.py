@@ -16,6 +16,7 @@ from greenpool.integrations.urllib3.family import DropInOptions, Family
 from greenpool.integrations.urllib3.managers import remembering_keys
 from greenpool.integrations.urllib3.pools import Served, serve
 from greenpool.integrations.urllib3.support import is_supported
+from greenpool.wire.private.requests import HELPERS
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -57,24 +58,33 @@ class Patch(Family):
         # pools that exist already are caught too, and botocore need not be imported.
         self._replace(HTTPConnectionPool, "_get_timeout", self._adopting)
         self._replace(PoolManager, "connection_from_context", remembering_keys)
-        if self._shared_idle and find_spec("requests"):
-            import requests.api
-
-            from greenpool.integrations.requests import SharingSessions
-
-            self._replace(
-                requests.api,
-                "sessions",
-                lambda module: SharingSessions(module, self, self._shared_idle),
-            )
+        if find_spec("requests") and is_supported(HELPERS):
+            self._install_in_requests()
         mend_early_imports()
         gevent.events.subscribers.append(mend_early_imports)
         self._changes.callback(gevent.events.subscribers.remove, mend_early_imports)
 
+    def _install_in_requests(self) -> None:
+        import requests.api
+
+        from greenpool.integrations.requests import SharingSessions
+        from greenpool.integrations.urllib3.shortcuts import SHORTCUTS
+
+        for shortcut in SHORTCUTS:
+            self._replace(shortcut.owner, shortcut.name, shortcut.wrap)
+        if idle := self._shared_idle:
+            self._replace(
+                requests.api, "sessions", lambda stock: SharingSessions(stock, self, idle)
+            )
+
     def _replace(self, owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, wrap(original))
-        self._changes.callback(setattr, owner, name, original)
+        def put_back() -> None:
+            if getattr(owner, name) is ours:  # or else the program has put its own there since
+                setattr(owner, name, original)
+
+        if (original := getattr(owner, name, None)) is not None:
+            setattr(owner, name, ours := wrap(original))
+            self._changes.callback(put_back)
 
     def _adopting(self, stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def _get_timeout(pool: Any, timeout: Any) -> Any:

@@ -1,0 +1,112 @@
+"""Copying headers a field at a time, and normalizing a URL that is normal already."""
+
+from __future__ import annotations
+
+import re
+from collections import OrderedDict
+from typing import Any
+
+from requests import PreparedRequest, adapters, models, sessions
+from requests.structures import CaseInsensitiveDict
+from urllib3 import HTTPHeaderDict
+
+from greenpool.integrations.urllib3.shortcuts.base import Shortcut
+
+#: No login, escape, dot segment or fragment, and nothing to quote or to put in lower case.
+_is_normal = re.compile(
+    r"https?://[a-z0-9][-a-z0-9_.]*(?::(?P<port>[1-9][0-9]{0,4}))?"
+    r"(?:/(?!\.)[-\w.~!$&'()*+,=:@]*)+"
+    r"(?P<query>\?[-\w.~!$&'()*+,;=:@/?]+)?",
+    re.ASCII,
+).fullmatch
+_is_plain_field = re.compile(r"[-\w]+\n[!-~][ -~]*", re.ASCII).fullmatch
+
+
+def _merge(
+    stock: Any, request_setting: Any, session_setting: Any, dict_class: Any = OrderedDict
+) -> Any:
+    if session_setting is None:
+        return request_setting
+    if type(request_setting) is dict:
+        if type(session_setting) is dict and not (request_setting or session_setting):
+            return dict_class()
+        if type(session_setting) is dict_class is CaseInsensitiveDict:
+            store = session_setting._store.copy()
+            for name, value in request_setting.items():
+                store[name.lower()] = (name, value)
+            for key in [key for key, (_, value) in store.items() if value is None]:
+                del store[key]
+            return _holding(store)
+    return stock(request_setting, session_setting, dict_class)
+
+
+def _prepare_url(stock: Any, self: Any, url: Any, params: Any) -> None:
+    normal = type(url) is str and type(params) in (dict, OrderedDict) and _is_normal(url)
+    if not normal or int(normal["port"] or 0) > 65535:
+        stock(self, url, params)
+    elif params and (query := self._encode_params(params)):
+        self.url = f"{url}{'&' if normal['query'] else '?'}{query}"
+    else:
+        self.url = url
+
+
+def _prepare_headers(stock: Any, self: Any, headers: Any) -> None:
+    if type(headers) is CaseInsensitiveDict:
+        for name, value in headers._store.values():
+            if not (type(name) is type(value) is str and _is_plain_field(f"{name}\n{value}")):
+                break
+        else:
+            self.headers = _holding(headers._store.copy())
+            return
+    stock(self, headers)
+
+
+def _fill(stock: Any, self: Any, data: Any = None, **kwargs: Any) -> None:
+    if type(self) is CaseInsensitiveDict and type(data) is HTTPHeaderDict and not kwargs:
+        self._store = store = OrderedDict()
+        for key, (name, *values) in data._container.items():
+            store[key] = (name, ", ".join(values))
+    elif type(self) is CaseInsensitiveDict and data is None and not kwargs:
+        self._store = OrderedDict()
+    else:
+        stock(self, data, **kwargs)
+
+
+def _holding(store: Any) -> CaseInsensitiveDict[Any]:
+    headers = CaseInsensitiveDict.__new__(CaseInsensitiveDict)
+    headers._store = store
+    return headers
+
+
+def _login_in(stock: Any, url: Any) -> Any:
+    return ("", "") if type(url) is str and "@" not in url else stock(url)
+
+
+def _select_proxy(stock: Any, url: str, proxies: Any) -> Any:
+    return stock(url, proxies) if proxies else None
+
+
+_SETTING_A_FIELD = "requests.structures.CaseInsensitiveDict.__setitem__"
+
+SHORTCUTS = (
+    Shortcut(sessions, "merge_setting", _merge, _SETTING_A_FIELD),
+    Shortcut(CaseInsensitiveDict, "__init__", _fill, _SETTING_A_FIELD),
+    Shortcut(
+        PreparedRequest,
+        "prepare_headers",
+        _prepare_headers,
+        _SETTING_A_FIELD,
+        "requests.models.check_header_validity",
+    ),
+    Shortcut(models, "get_auth_from_url", _login_in),
+    Shortcut(
+        PreparedRequest,
+        "prepare_url",
+        _prepare_url,
+        "requests.models.parse_url",
+        "requests.models.requote_uri",
+        "requests.models.urlencode",
+        "requests.PreparedRequest._encode_params",
+    ),
+    Shortcut(adapters, "select_proxy", _select_proxy),
+)

@@ -1,0 +1,187 @@
+"""The short cuts in requests give what requests gives, and notice every change at once."""
+
+import http.cookiejar
+import os
+import random
+import time
+import urllib.parse
+from functools import partial
+
+import pytest
+import requests
+
+import greenpool
+from greenpool.integrations.urllib3.shortcuts import SHORTCUTS
+from tests.recorder import Recorder, reply
+
+
+def joined(rng, *parts):
+    return "".join(rng.choices(parts, k=rng.randrange(4)))
+
+
+def prepared(session, url, **options):
+    try:
+        request = session.prepare_request(requests.Request("GET", url, **options))
+        return request.url, list(request.headers.items()), request.path_url
+    except (ValueError, AttributeError) as error:
+        return type(error)
+
+
+def assert_same(cases):
+    stock = [case() for case in cases]
+    with greenpool.patch_urllib3():
+        for case, expected in zip(cases, stock, strict=True):
+            assert case() == expected, case
+
+
+def test_every_short_cut_fits_the_installed_requests_and_is_undone():
+    def functions():
+        return [getattr(shortcut.owner, shortcut.name) for shortcut in SHORTCUTS]
+
+    before = functions()
+    with greenpool.patch_urllib3():
+        assert [function.__wrapped__ for function in functions()] == before
+    assert functions() == before
+
+
+def random_url(rng):
+    schemes = [*["http://", "https://"] * 6, "HTTP://", " http://", "http://u:p@", "ftp://"]
+    hosts = [*["a.test", "a_b.test.", "127.0.0.1"] * 6, "A.test", "é.test", ".a", "[::1]"]
+    ports = [*["", ":80", ":65535"] * 6, ":65536", ":080", ":0", ":"]
+    steps = [*["/", "/a", "/B-_~", "a.", ":@!$&'()*+,="] * 6, "/.", "/..", "%2f", "%41", *" ;é"]
+    queries = [*["?", "?a=b", "&c", "/?;:@"] * 6, "%", "#", "#x", "[", "\n"]
+    start = "".join(map(rng.choice, (schemes, hosts, ports)))
+    return start + joined(rng, *steps) + joined(rng, *queries)
+
+
+def test_urls_are_prepared_the_same():
+    rng, session = random.Random(1), requests.Session()
+    params = [None, {}, {"a": None}, {"q": "a b~%41é/", "n": [1, 2]}, "a=%41", [("a", 1)]]
+    urls = [random_url(rng) for _ in range(1500)]
+    assert_same([partial(prepared, session, url, params=rng.choice(params)) for url in urls])
+
+
+def test_headers_are_merged_and_checked_the_same():
+    def random_headers():
+        names = [*["Accept", "accept", "X-A", "x-a"] * 4, "X:A", " X", "X\nA", "", b"X-B"]
+        values = [*["1", "a b", None] * 4, "", " a", "a\n", "a\r\nb", "é", b"1", 5]
+        return {rng.choice(names): rng.choice(values) for _ in range(rng.randrange(3))}
+
+    rng, cases = random.Random(1), []
+    for _ in range(500):
+        session = requests.Session()
+        session.headers.update(random_headers())
+        cases.append(partial(prepared, session, "http://a.test/", headers=random_headers()))
+    assert_same(cases)
+
+
+def test_each_call_gets_the_same_cookies():
+    choices = {
+        "name": "ab",
+        "value": "12",
+        "domain": ["", "a.test", ".a.test", "www.a.test"],
+        "path": ["/", "/", "", "/api", "/api/", "/a%2Fb"],
+        "secure": [False, True],
+        "port": [None, None, "8080"],
+        "expires": [None, None, 1, 2**33],
+        "version": [0, 0, 0, 1],
+    }
+    rng, cases = random.Random(1), []
+    for _ in range(60):
+        session = requests.Session()
+        for _ in range(rng.randrange(4)):
+            session.cookies.set(**{name: rng.choice(each) for name, each in choices.items()})
+        for origin in ("http://a.test", "https://a.test", "http://www.a.test:8080"):
+            for path in ("/", "/api", "/apis", "/api/1", "/a%2fb/c"):
+                cases.append(partial(prepared, session, origin + path))
+        for headers in ({"Host": "other.test"}, {"Cookie": "own=1"}):
+            cases.append(partial(prepared, session, "http://a.test/", headers=headers))
+    assert_same(cases)
+
+
+def test_a_cookie_is_not_sent_once_it_has_expired_or_changed(patch, monkeypatch):
+    def sent():
+        return dict(prepared(session, "http://a.test/")[1]).get("Cookie")
+
+    session, now = requests.Session(), time.time()
+    cookie = session.cookies.set("a", "1", expires=int(now) + 100)
+    assert sent() == sent() == "a=1"
+    cookie.value = "2"
+    assert sent() == "a=2"
+    with monkeypatch.context() as changes:
+        changes.setattr(http.cookiejar.DefaultCookiePolicy, "return_ok", lambda *args: False)
+        assert sent() is None
+    monkeypatch.setattr(time, "time", lambda: now + 200)
+    assert sent() is None
+
+
+def test_a_cookie_that_a_hook_adds_to_a_reply_is_kept(patch):
+    def add(response, **options):
+        response.raw._original_response.msg["Set-Cookie"] = "a=1"
+
+    with Recorder(reply(b"", b"X-A: 1", b"x-a: 2")) as server, requests.Session() as session:
+        assert session.get(server.url, hooks={"response": add}).headers["x-A"] == "1, 2"
+    assert dict(session.cookies) == {"a": "1"}
+
+
+def test_a_changed_proxy_setting_takes_effect_on_the_next_call(patch, monkeypatch):
+    def route():
+        return session.get(server.url).text
+
+    with Recorder() as server, Recorder(reply(b"proxied")) as proxy, requests.Session() as session:
+        assert route() == "ok"
+        monkeypatch.setenv("http_proxy", proxy.url)
+        assert route() == "proxied"
+        monkeypatch.setenv("NO_PROXY", "*")
+        assert route() == "ok"
+        monkeypatch.delenv("NO_PROXY")
+        assert route() == "proxied"
+        monkeypatch.delenv("http_proxy")
+        assert route() == "ok"
+        with monkeypatch.context() as changes:
+            changes.setattr(os, "environ", {"http_proxy": proxy.url})
+            assert route() == "proxied"
+        with monkeypatch.context() as changes:
+            changes.setattr(requests.utils, "getproxies", lambda: {"http": proxy.url})
+            assert route() == "proxied"
+
+
+def test_a_changed_netrc_takes_effect_on_the_next_call(patch, monkeypatch, tmp_path):
+    def login():
+        return dict(prepared(session, "http://a.test/")[1]).get("Authorization")
+
+    session = requests.Session()
+    monkeypatch.delenv("NETRC", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert login() is None
+    for password, encoded in (("b", "YTpi"), ("c", "YTpj")):
+        (tmp_path / ".netrc").write_text(f"machine a.test login a password {password}")
+        assert login() == f"Basic {encoded}"
+    (tmp_path / ".netrc").rename(tmp_path / "moved")
+    assert login() is None
+    monkeypatch.setenv("NETRC", str(tmp_path / "moved"))
+    assert login() == "Basic YTpj"
+
+
+@pytest.mark.parametrize(
+    ("name", "hook"),
+    [
+        ("requote_uri", str.upper),
+        ("requote_uri", urllib.parse.unquote),
+        ("check_header_validity", lambda header: header.missing),
+        ("get_cookie_header", lambda jar, request: "own=1"),
+    ],
+)
+def test_a_replaced_helper_is_obeyed_whenever_it_was_put_there(name, hook, monkeypatch):
+    def case():
+        return prepared(requests.Session(), "http://a.test/", params={"q": "/"})
+
+    with greenpool.patch_urllib3():
+        usual = case()
+        with monkeypatch.context() as changes:
+            changes.setattr(requests.models, name, hook)
+            hooked = case()
+        assert case() == usual != hooked
+    monkeypatch.setattr(requests.models, name, hook)
+    assert case() == hooked
+    assert_same([case])
