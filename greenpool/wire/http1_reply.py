@@ -181,6 +181,7 @@ class Http1Reply(Reply):
             raise BadReply(f"unsupported Transfer-Encoding: {codings[:80]!r}")
         elif length < 0:
             self.keep_alive = False
+            channel.expect_end()
         if data:
             self.feed(data)
         return False

@@ -1,7 +1,10 @@
 """When an HTTP/1.1 connection may be used again, and uploads that a server interrupts."""
 
 import math
+import os
+import socket
 import ssl
+import struct
 import threading
 import time
 
@@ -72,6 +75,43 @@ def test_a_connection_is_not_used_close_to_the_servers_idle_limit(
         now[0] += pause
         ask(pool)
     assert server.connections == [1, 1, 1, 2 if gone_at else 1]
+
+
+def end_cleanly(sock):
+    pass
+
+
+def end_with_an_alert(sock):
+    sock.unwrap()
+
+
+def reset(sock):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def end_in_a_record(sock):
+    os.write(sock.fileno(), b"\x17\x03\x03\x01\x00half")
+
+
+@pytest.mark.parametrize("ending", [end_cleanly, end_with_an_alert, reset, end_in_a_record])
+@pytest.mark.parametrize("pause", [0, 0.02])
+def test_a_tls_body_that_ends_with_its_connection_is_whole_only_after_a_clean_end(
+    pool_to, certs, ending, pause
+):
+    def serve(sock):
+        sock.recv(65536)
+        sock.sendall(b"HTTP/1.1 200 OK\r\n\r\nall")
+        sock.sendall(b" of it")
+        gevent.sleep(pause)
+        ending(sock)
+        gevent.sleep(pause)
+
+    pool = pool_to(ScriptedServer(serve, certs.server_context()), "https")
+    if ending in (end_cleanly, end_with_an_alert):
+        assert ask(pool) == (200, b"all of it")
+    else:
+        with pytest.raises(ProtocolError):
+            ask(pool)
 
 
 def test_a_certificate_can_be_asked_for_during_an_upload(pool_to, certs):
