@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from greenpool.core.token import Token
-from greenpool.http.errors import FAILURES, TransferError, translate
+from greenpool.http.errors import FAILURES, RequestError, TransferError, translate
 from greenpool.wire.decoding import decoded
 from greenpool.wire.messages import Reply, join_within
 
@@ -23,6 +23,7 @@ class WireSource:
     def __init__(self, reply: Reply, token: Token[Any]) -> None:
         self._reply = reply
         self._token: Token[Any] | None = token
+        self.peer: str | None = token.raw.peer
         self.encodings = reply.values("content-encoding")
         #: When the caller's present read must end.
         self.deadline = 0.0
@@ -49,6 +50,7 @@ class IterableSource:
     def __init__(self, pieces: Iterable[bytes | str]) -> None:
         self._pieces = filter(None, pieces)
         self._close = getattr(pieces, "close", None)
+        self.peer: str | None = None
         self.encodings: list[str] = []
         self.deadline = 0.0
         self.complete = False
@@ -102,7 +104,7 @@ class Download:
             return join_within(iter(self.read, b""), self.max_body_size)
         except FAILURES as error:
             self._give_up(str(error))
-            raise translate(error, self._origin, "body", self._timeout)  # noqa: B904
+            raise self._translate(error)  # noqa: B904
 
     def close(self) -> None:
         self._give_up("the response was closed before its body was read")
@@ -129,12 +131,15 @@ class Download:
         except BaseException as error:
             self._give_up("an earlier read of the body failed or was interrupted")
             if isinstance(error, FAILURES):
-                raise translate(error, self._origin, "body", self._timeout)  # noqa: B904
+                raise self._translate(error)  # noqa: B904
             raise
         if not piece:
             self._ended = True
             self._release()
         return piece
+
+    def _translate(self, error: BaseException) -> RequestError:
+        return translate(error, self._origin, "body", self._timeout, self._source.peer)
 
     def _give_up(self, reason: str) -> None:
         self._lost = self._lost or reason

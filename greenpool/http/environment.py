@@ -23,8 +23,11 @@ def ca_bundle() -> str | None:
     return None
 
 
-def proxies() -> Proxy:
-    """Return a function that picks each origin's proxy by the variables as they are now."""
+def proxies(direct: str | None) -> Proxy:
+    """Return a function that picks each origin's proxy by the variables as they are now.
+
+    ``direct`` is an origin that gets none, because the program has said where it is.
+    """
     settings = getproxies_environment()
     # People part the entries with spaces too, and write ``*.a.test`` for ``.a.test``.
     entries = settings.get("no", "").replace(",", " ").split()
@@ -32,6 +35,8 @@ def proxies() -> Proxy:
     bypassed = {"no": "*" if "*" in entries else names}
 
     def proxy_for(origin: str) -> str | None:
+        if origin == direct:
+            return None
         parts = origin_of(origin)
         if proxy_bypass_environment(f"{parts.host}:{parts.port}", bypassed) or any(
             _covers(entry, parts.host.strip("[]")) for entry in entries

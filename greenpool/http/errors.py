@@ -35,7 +35,11 @@ class RequestError(Exception):
         self.sent = phase not in ("prepare", "queue", "connect")
 
     def __str__(self) -> str:
-        return f"{self.origin} ({self.phase}): {self.args[0]}" if self.origin else str(self.args[0])
+        if not self.origin:
+            return str(self.args[0])
+        # The address is worth showing only if the origin does not give it already.
+        at = f" at {self.peer}" if self.peer and not self.origin.endswith(self.peer) else ""
+        return f"{self.origin}{at} ({self.phase}): {self.args[0]}"
 
 
 class InvalidRequest(RequestError, ValueError):
@@ -70,7 +74,9 @@ class TooManyRedirects(LimitExceeded):
     """There were more than ``max_redirects``."""
 
 
-def translate(error: BaseException, origin: str, phase: Phase, timeout: float) -> RequestError:
+def translate(
+    error: BaseException, origin: str, phase: Phase, timeout: float, peer: str | None
+) -> RequestError:
     """Return the member of the family that stands for one of ``FAILURES``, with its cause set."""
     if isinstance(error, RequestError):
         return error
@@ -90,5 +96,5 @@ def translate(error: BaseException, origin: str, phase: Phase, timeout: float) -
         if error.errno is None and not isinstance(error, PoolError):
             message = f"timed out after {timeout:g} s"
     failure = kind(message, origin, phase)
-    failure.__cause__ = cause
+    failure.__cause__, failure.peer = cause, peer
     return failure

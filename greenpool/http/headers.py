@@ -129,8 +129,10 @@ class ResponseHeaders(MutableMapping[str, str]):
         return self._parsed.getlist(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        values = self.getlist(name)
-        return ", ".join(values) if values else default
+        if self._parsed is not None:
+            return self._parsed.get(name, default)
+        value = self._reply.value(name.lower())
+        return default if value is None else value
 
     def items(self) -> ItemsView[str, str]:
         """Return the names and values, with a repeated header's values apart."""
@@ -140,12 +142,15 @@ class ResponseHeaders(MutableMapping[str, str]):
         return self._whole().copy()
 
     def __getitem__(self, name: str) -> str:
-        if values := self.getlist(name):
-            return ", ".join(values)
-        raise KeyError(name)
+        if self._parsed is not None:
+            return self._parsed[name]
+        value = self._reply.value(name.lower())
+        if value is None:
+            raise KeyError(name)
+        return value
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and bool(self.getlist(name))
+        return isinstance(name, str) and self.get(name) is not None
 
     def __setitem__(self, name: str, value: str) -> None:
         self._replace(name, field_line(name, value))

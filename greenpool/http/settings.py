@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from copy import copy
 from http.cookiejar import CookieJar
@@ -24,6 +25,7 @@ from greenpool.http.retries import Budgets, as_retry
 from greenpool.http.scope import Forwarded, Scope
 from greenpool.http.transport import Transport
 from greenpool.http.urls import url_text
+from greenpool.makers.endpoints import EndpointsOption, only_for
 from greenpool.makers.http1 import Urllib3Maker
 from greenpool.makers.http_base import USER_AGENT, HTTPLoan, Proxy
 from greenpool.wire.messages import MAX_HEADER_SIZE
@@ -77,6 +79,8 @@ class Settings:
         verify: Verify = True,
         cert: Cert | None = None,
         proxy: Proxy = None,
+        endpoints: EndpointsOption = None,
+        unix_socket: str | os.PathLike[str] | None = None,
         trust_env: bool = True,
         http2: bool | Literal["prior-knowledge"] = False,
         max_redirects: float = 30,
@@ -104,15 +108,23 @@ class Settings:
             raise TypeError("transport must be a function from a Request to a Response")
         self._stand_in = transport
         self._max_redirects = max_redirects
+        listed_for = None
+        if not (endpoints is None or callable(endpoints)):
+            if self._base is None:
+                raise ValueError("a list of endpoints needs a base_url, whose addresses they are")
+            listed_for = self._base.key
+            endpoints = only_for(listed_for, endpoints)
         if trust_env:
             verify = (verify is True and environment.ca_bundle()) or verify
-            proxy = environment.proxies() if proxy is None else proxy
+            proxy = environment.proxies(direct=listed_for) if proxy is None else proxy
         read_timeout = max(self._timeout[0], _READ_TIMEOUT)
         maker = _maker(
             http2,
             verify=verify,
             cert=cert,
             proxy=proxy,
+            endpoints=endpoints,
+            unix_socket=unix_socket,
             read_timeout=read_timeout,
             max_header_size=max_header_size,
         )

@@ -73,7 +73,7 @@ class Transport:
             fields = origin.host_field + fields
         deadline = request.deadline
         phase: Phase = "queue"
-        token = None
+        token = peer = None
         started = monotonic()
         try:
             left = deadline - started
@@ -86,7 +86,8 @@ class Transport:
                 fresh=trip.fresh,
             )
             borrowed = monotonic()
-            exchange = token.raw.exchange
+            raw = token.raw
+            exchange, peer = raw.exchange, raw.peer
             if request.timeout > self._read_timeout:
                 exchange.set_timeout(request.timeout)
             phase = "send"
@@ -100,6 +101,7 @@ class Transport:
             phase = "body"
             response = _new(Response)
             response.status_code = status = reply.status
+            response.peer = peer
             response._request = request
             response._reply = reply
             if status == 408:
@@ -125,7 +127,7 @@ class Transport:
             if isinstance(error, BorrowTimeout) and pool.stats().connecting:
                 phase = "connect"
             raise _noting(  # noqa: B904
-                translate(error, origin.key, phase, request.timeout),
+                translate(error, origin.key, phase, request.timeout, peer),
                 waited=(monotonic() if token is None else borrowed) - started,
                 stale=isinstance(error, NoReply)
                 and phase != "body"

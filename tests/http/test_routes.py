@@ -6,8 +6,8 @@ import gevent
 import pytest
 from gevent import socket
 
-from greenpool.http import Client, ConnectFailed
-from tests.http.support import reply
+from greenpool.http import Client, ConnectFailed, TransferError
+from tests.http.support import HANG_UP, redirect, reply
 from tests.servers import Tinyproxy
 from tests.servers.content import SMALL_BODY, file_content
 from tests.support import ScriptedServer
@@ -171,3 +171,44 @@ def test_no_proxy_is_honoured(new_client, serve, server, monkeypatch, host, no_p
     monkeypatch.setenv("no_proxy", no_proxy.format(port=server.port))
     new_client().get(f"http://{host}:{server.port}")
     assert bool(server.requests) is bypassed
+
+
+def test_endpoints_stand_in_for_the_base_origins_addresses(new_client, front, protocol):
+    scheme, port = getattr(front, protocol.listener).split("://127.0.0.1:")
+    address = f"127.0.0.1:{port}"
+    client = new_client(f"{scheme}://localhost:1", endpoints=[address], http2=protocol.http2)
+    response = client.get("/")
+    assert (response.peer, response.http_version) == (address, protocol.version)
+
+
+def test_a_list_of_endpoints_is_for_one_origin_and_beats_the_environments_proxy(
+    new_client, server, serve, monkeypatch
+):
+    proxy = serve()
+    monkeypatch.setenv("http_proxy", proxy.url)
+    server.answer(redirect("http://other.test/"))
+    new_client("http://api.test", endpoints=[server.address]).get("/")
+    hosts = [[request.headers["host"] for request in each.requests] for each in (server, proxy)]
+    assert hosts == [["api.test"], ["other.test"]]
+    with pytest.raises(ValueError, match="needs a base_url"):
+        Client(endpoints=[server.address])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_error_names_the_address(new_client, server, stream):
+    server.answer([reply(b"whole")[:-1], HANG_UP])
+    client = new_client("http://api.test", endpoints=lambda origin: [server.address])
+    with pytest.raises(TransferError) as caught:
+        client.get("/", stream=stream).content  # noqa: B018
+    assert caught.value.peer == f"127.0.0.1:{server.port}"
+    assert str(caught.value).startswith(f"http://api.test at {caught.value.peer} (body): ")
+
+
+def test_calls_can_go_to_a_unix_socket(new_client, front, serve, monkeypatch):
+    monkeypatch.setenv("http_proxy", serve().url)
+    path = front.directory / "sink.sock"  # which answers with the request's X-Received
+    client = new_client("http://sidecar", unix_socket=path)
+    assert [client.get("/", headers={"X-Received": n}).text for n in (1, 2)] == ["1", "2"]
+    assert (client.get("/").peer, client.pool.stats().created) == (str(path), 1)
+    with pytest.raises(ConnectFailed, match="No such file"):
+        new_client("http://sidecar", unix_socket=front.directory / "missing").get("/")
