@@ -1,10 +1,12 @@
-"""Run the quickstart, tests, linters or benchmarks, setting up ``.venv`` on first use."""
+"""Run the quickstart, tests, linters or benchmarks, setting up an environment on first use."""
 
 from __future__ import annotations
 
 import argparse
+import configparser
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,62 +14,79 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
 
 
-def python(*args: str) -> int:
-    return subprocess.call([PYTHON, *args], cwd=ROOT)
+class Environment:
+    """A virtual environment in the checkout, which is made and filled on first use."""
+
+    def __init__(self, name: str, extra: str, *pins: str) -> None:
+        folder = ROOT / name
+        self.python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
+        digest = hashlib.sha256((ROOT / "setup.cfg").read_bytes()).hexdigest()[:12]
+        stamp = folder / f"installed-{extra}-{digest}"
+        if stamp.exists():
+            return
+        print(f"Installing into {folder} ...", flush=True)
+        if not self.python.exists():
+            venv.create(folder, with_pip=True)
+        checkout = f".[{extra}]" if extra else "."
+        if self.run("-m", "pip", "install", "--quiet", "--editable", checkout, *pins):
+            sys.exit("The installation failed.")
+        stamp.touch()
+
+    def run(self, *args: str) -> int:
+        return subprocess.call([self.python, *args], cwd=ROOT)
+
+    def test(self, args: list[str]) -> int:
+        """Monkey-patching cannot be undone, so the tests that need it get a process apart."""
+        command = [self.python, "-m", "gevent.monkey", "--module", "pytest", "tests/patched", *args]
+        with tempfile.TemporaryFile("w+") as output:
+            with subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as patched:
+                # Tests spend much of their time waiting, so even two cores can carry this many.
+                failed = self.run("-m", "pytest", "--numprocesses=3", "--dist=loadfile", *args)
+            output.seek(0)
+            print(output.read(), end="")
+        return failed or patched.returncode
 
 
-def install(extra: str) -> None:
-    """Install the checkout with ``extra``, unless that was done for this ``setup.cfg``."""
-    digest = hashlib.sha256((ROOT / "setup.cfg").read_bytes()).hexdigest()[:12]
-    stamp = VENV / f"installed-{extra}-{digest}"
-    if stamp.exists():
-        return
-    print(f"Installing into {VENV} ...", flush=True)
-    if not PYTHON.exists():
-        venv.create(VENV, with_pip=True)
-    if python("-m", "pip", "install", "--quiet", "--editable", f".[{extra}]" if extra else "."):
-        sys.exit("The installation failed.")
-    stamp.touch()
+def lowest_versions() -> list[str]:
+    """Return a pin for each lower bound in ``setup.cfg``."""
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    lines = [config["options"]["install_requires"], *config["options.extras_require"].values()]
+    bounds = re.findall(r"^([\w.-]+)>=([\w.]+)", "\n".join(lines), re.MULTILINE)
+    return sorted({f"{name}=={version}" for name, version in bounds})
 
 
 def quickstart(args: list[str]) -> int:
-    install("")
-    return python("examples/quickstart.py", *args)
+    return Environment(".venv", "").run("examples/quickstart.py", *args)
 
 
 def test(args: list[str]) -> int:
-    """Monkey-patching cannot be undone, so the tests that need it get a process of their own."""
-    install("test")
-    with tempfile.TemporaryFile("w+") as output:
-        command = [PYTHON, "-m", "gevent.monkey", "--module", "pytest", "tests/patched", *args]
-        with subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as patched:
-            # Tests spend much of their time waiting, so even two cores can carry this many.
-            failed = python("-m", "pytest", "--numprocesses=3", "--dist=loadfile", *args)
-        output.seek(0)
-        print(output.read(), end="")
-    return failed or patched.returncode
+    return Environment(".venv", "test").test(args)
+
+
+def lowest(args: list[str]) -> int:
+    """Test on the lowest declared version of each library, and on the Python that runs this."""
+    name = f".venv-lowest-{sys.version_info.major}.{sys.version_info.minor}"
+    return Environment(name, "test", *lowest_versions()).test(args)
 
 
 def lint(args: list[str]) -> int:
-    install("lint")
+    run = Environment(".venv", "lint").run
     return (
-        python("-m", "ruff", "check", *args)
-        or python("-m", "ruff", "format", "--check")
-        or python("-m", "mypy")
+        run("-m", "ruff", "check", *args)
+        or run("-m", "ruff", "format", "--check")
+        or run("-m", "mypy")
     )
 
 
 def bench(args: list[str]) -> int:
-    install("bench")
-    return python("-m", "benchmarks", *args)
+    return Environment(".venv", "bench").run("-m", "benchmarks", *args)
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (quickstart, test, lint, bench)}
+    tasks = {task.__name__: task for task in (quickstart, test, lowest, lint, bench)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the task")
