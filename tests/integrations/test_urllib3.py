@@ -18,7 +18,7 @@ from tests.servers.process import free_port
 from tests.support import eventually, run_python
 
 
-@pytest.mark.parametrize("body", [None, [b"x"]], ids=["direct", "through http.client"])
+@pytest.mark.parametrize("body", [None, [b"x"]], ids=["plain", "framed by urllib3"])
 def test_slow_tls_calls_overlap_in_a_process_that_is_never_patched(certs, body):
     def answer(request):
         eventually(lambda: len(server.requests) == 2)
@@ -78,11 +78,13 @@ def test_a_failure_on_greenpool_adds_no_slot_to_the_queue_that_threads_use(nginx
     assert pickle.loads(pickle.dumps(caught.value)).args == caught.value.args
 
 
-@pytest.mark.parametrize("method", ["GET", "TRACE"], ids=["direct", "through http.client"])
+@pytest.mark.parametrize(
+    "headers", [{}, {"Upgrade": "other"}], ids=["direct", "through http.client"]
+)
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "TLS"])
-def test_a_response_can_be_read_after_its_thread_has_ended(certs, method, secure):
+def test_a_response_can_be_read_after_its_thread_has_ended(certs, headers, secure):
     def start():
-        return manager.request(method, server.url, preload_content=False)
+        return manager.request("GET", server.url, headers=headers, preload_content=False)
 
     begun = []
     steps = [OK[:-1], lambda: eventually(lambda: begun), OK[-1:]]

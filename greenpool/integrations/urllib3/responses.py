@@ -43,7 +43,7 @@ class Replay(socket.SocketIO):
         self._channel = channel
         self._heard = io.BytesIO(heard)
         self._reply = reply
-        self._chunked = self._in_a_line = self._ended = False
+        self._chunked = self._until_close = self._in_a_line = self._ended = False
 
     def open_response(
         self, kind: Callable[..., http.client.HTTPResponse], *args: Any, **kwargs: Any
@@ -60,6 +60,9 @@ class Replay(socket.SocketIO):
                 raise BadReply("the connection ended in the middle of the headers")
             if response.status >= 200 or response.status == http.client.SWITCHING_PROTOCOLS:
                 self._chunked = response.chunked
+                self._until_close = response.length is None and not response.chunked
+                if self._until_close:
+                    self._channel.expect_end()
                 return response
             response.headers = None  # type: ignore[assignment]
         raise BadReply(f"over {_MAX_INTERIM_REPLIES} interim replies")
@@ -79,6 +82,9 @@ class Replay(socket.SocketIO):
         reply = self._reply
         if reply is not None and reply.complete and reply.keep_alive:
             return 0  # the connection may be someone else's by now
+        if self._until_close:  # only this kind of read tells a reset from the end
+            self._heard = io.BytesIO(self._channel.recv())
+            return self._heard.readinto(view)
         count = self._channel.recv_into(view)
         if count and reply is not None and not reply.complete:
             try:

@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import ssl
+import struct
 
 import gevent
 import pytest
@@ -373,3 +374,44 @@ def test_a_408_on_a_used_connection_has_an_idempotent_request_sent_again(patch, 
         pool.urlopen("GET", "/")
         assert pool.urlopen(method, "/", b"x").status == status
     assert server.connections == ([1, 1, 2] if status == 200 else [1, 1])
+
+
+@both_paths
+@pytest.mark.parametrize(
+    "last", [reply(b"", status=b"421 Misdirected"), reply(b"", b"Keep-Alive: timeout=0")]
+)
+def test_a_connection_that_the_server_has_warned_of_is_not_used_again(patch, last):
+    with Recorder(last) as server:
+        pool = capped(server.url)
+        for _ in range(2):
+            pool.urlopen("POST", "/")
+    assert server.connections == [1, 2]
+
+
+@both_paths
+@pytest.mark.parametrize("reset", [False, True], ids=["closed", "reset"])
+def test_a_reset_does_not_pass_for_the_end_of_a_tls_body(patch, certs, reset):
+    def answer(sock):
+        sock.recv(65536)
+        sock.sendall(b"HTTP/1.1 200 OK\r\n\r\nhalf")
+        heard.wait()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
+
+    heard = Event()
+    with ScriptedServer(answer, certs.server_context()) as server:
+        response = requests.get(f"https://127.0.0.1:{server.port}", verify=certs.ca, stream=True)
+        heard.set()
+        if reset:
+            with pytest.raises(requests.RequestException):
+                list(response)
+        else:
+            assert response.content == b"half"
+
+
+def test_a_call_leaves_the_alpn_list_of_the_callers_context_alone(patch, nginx, certs):
+    context = certs.client_context()
+    context.set_alpn_protocols(["h2"])
+    assert urllib3.PoolManager(ssl_context=context).request("GET", nginx.https_url).status == 200
+    plain = socket.create_connection((nginx.host, nginx.https_port))
+    with context.wrap_socket(plain, server_hostname=nginx.host) as own:
+        assert own.selected_alpn_protocol() == "h2"
