@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from urllib3 import HTTPResponse, response
 from urllib3.exceptions import DecodeError
+from zlib_ng import zlib_ng as zlib
 
 from greenpool.wire.errors import BadReply
 from greenpool.wire.private.urllib3 import DECODERS
@@ -17,7 +17,11 @@ from greenpool.wire.waiting import Turn
 _INPUT = 128 * 1024
 _OUTPUT = 1024 * 1024
 _MAX_LAYERS = 5
-_ERRORS: tuple[type[Exception], ...] = (*HTTPResponse.DECODER_ERROR_CLASSES, DecodeError)
+_ERRORS: tuple[Any, ...] = (
+    *HTTPResponse.DECODER_ERROR_CLASSES,
+    DecodeError,
+    zlib.error,
+)
 
 
 class Timed(Protocol):
