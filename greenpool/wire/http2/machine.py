@@ -14,7 +14,7 @@ from jh2.config import H2Configuration
 from jh2.connection import H2Connection
 from jh2.events import ConnectionTerminated
 from jh2.exceptions import ProtocolError
-from jh2.hyperframe.frame import DataFrame, GoAwayFrame
+from jh2.hyperframe.frame import DataFrame, GoAwayFrame, HeadersFrame
 from jh2.settings import SettingCodes, Settings
 
 from greenpool.wire.private.jh2 import MACHINE
@@ -28,6 +28,8 @@ CONNECTION_WINDOW = 2**30
 #: A frame's length and type as one number, its flags, and its stream.
 _FRAME_HEAD = Struct("!IBI")
 _MAX_FRAME = 64 * 1024
+_END_STREAM, _END_HEADERS = 1, 4
+_PLAIN_FLAGS = {DataFrame.type: _END_STREAM, HeadersFrame.type: _END_STREAM | _END_HEADERS}
 
 
 class Machine(H2Connection):  # type: ignore[misc]
@@ -135,24 +137,32 @@ class Machine(H2Connection):  # type: ignore[misc]
                 raise ProtocolError(f"a frame of {end - at - 9} bytes")
             if end > len(view):
                 break
-            plain = not (length_and_type & 0xFF or flags or self.incoming_buffer._headers_buffer)
-            if run and not (plain and stream_id == run_id):
-                yield from self._receive_run(run_id, run)
-            if plain:
+            kind, payload = length_and_type & 0xFF, view[at + 9 : end]
+            plain = not (flags & ~_PLAIN_FLAGS.get(kind, 0) or self.incoming_buffer._headers_buffer)
+            if run and not (plain and kind == DataFrame.type and stream_id == run_id):
+                yield from self._receive_plain(DataFrame, run_id, run, 0)
+            if plain and kind == DataFrame.type:
                 run_id = stream_id
-                run.append(view[at + 9 : end])
+                run.append(payload)
+                if flags:
+                    yield from self._receive_plain(DataFrame, stream_id, run, flags)
+            elif plain and kind == HeadersFrame.type and flags & _END_HEADERS:
+                yield from self._receive_plain(HeadersFrame, stream_id, [payload], flags)
             else:
                 yield from self.receive_data(view[at:end])
-            self.frames_taken += 1 + ((end - at) >> 8 if length_and_type & 0xFF else 0)
+            self.frames_taken += 1 + ((end - at) >> 8 if kind else 0)
             self.behind = monotonic() > turn_ends
             at = end
         self._unread = bytes(view[at:])
         if run:
-            yield from self._receive_run(run_id, run)
+            yield from self._receive_plain(DataFrame, run_id, run, 0)
 
-    def _receive_run(self, stream_id: int, run: list[memoryview]) -> Any:
-        frame = DataFrame(stream_id & 0x7FFFFFFF, b"".join(run))
-        run.clear()
+    def _receive_plain(self, kind: Any, stream_id: int, parts: list[memoryview], flags: int) -> Any:
+        """A frame with no padding and no priority needs no parsing."""
+        frame = kind(stream_id & 0x7FFFFFFF, b"".join(parts))
+        parts.clear()
+        if flags & _END_STREAM:
+            frame.flags.add("END_STREAM")
         return self._receive_frame(frame)
 
     def top_up(self) -> None:
