@@ -141,6 +141,7 @@ class HTTPLoan:
         fields = self._default_fields(lines) + "".join(lines.values())
         self._apply_timeout()
         self.exchange.send(method, url or "/", fields, payload, length, math.inf)
+        self.exchange.flush()
         self._reply_options = {
             "request_method": method,
             "request_url": url,

@@ -8,15 +8,21 @@ import ssl
 from collections.abc import Iterable
 from time import monotonic
 
+from gevent import get_hub
+
+from greenpool.wire.batching import Batch
 from greenpool.wire.channel import Channel
-from greenpool.wire.errors import BadReply, NoReply
+from greenpool.wire.errors import BadReply, NoReply, Unprocessed
 from greenpool.wire.framing import Body, Piece, in_chunks, measured
 from greenpool.wire.http1_reply import HeadReader, Http1Reply
 from greenpool.wire.messages import EARLY_LIMIT, Outcome, answered_too_much, outcome_of
+from greenpool.wire.threads import shut_down
 
 #: Up to this size, copying a body onto its head is cheaper than a second system call.
 JOIN_LIMIT = 64 * 1024
 
+#: An idle connection takes a request of this size whole, even if the kernel is short of memory.
+_SMALL = 4096
 #: What an idle connection is offered before it is first asked whether it has room.
 _FIRST_ROOM = 2 * JOIN_LIMIT
 #: What each write uses up of the room, however small it is.
@@ -45,7 +51,9 @@ class Http1:
         "_early",
         "_fresh_until",
         "_heads",
+        "_held",
         "_method",
+        "_none_sent",
         "_outcome",
         "_prefix",
         "_proxy_fields",
@@ -76,6 +84,10 @@ class Http1:
         #: After this time the server may be closing the connection, as it said it would.
         self._fresh_until = math.inf
         self._outcome: Outcome = None
+        #: The connection failed before it had taken a byte of the request.
+        self._none_sent = False
+        #: A small request that has yet to be sent.
+        self._held: bytes | None = None
 
     def is_fresh(self) -> bool:
         """Say whether an idle connection can take a request. Never yields."""
@@ -106,23 +118,33 @@ class Http1:
     def send(
         self, method: str, target: str, fields: str, body: Body, length: int | None, deadline: float
     ) -> None:
-        """Send a request, stopping early if the server turns it down or hangs up. May yield."""
+        """Send a request, stopping early if the server turns it down or hangs up. May yield.
+
+        A small one is left for ``receive`` or ``flush`` to send.
+        """
+        rest: Iterable[Piece] | None
         if body is None:
-            whole = self.write(self.begin(method, target, fields, deadline))
+            start, rest = self.begin(method, target, fields, deadline), None
         elif type(body) is bytes:
             head = self.begin(method, target, f"{fields}Content-Length: {len(body)}\r\n", deadline)
-            small = len(body) <= JOIN_LIMIT
-            whole = self.write(head + body) if small else self.write(head) and self.write(body)
+            start, rest = (head + body, None) if len(body) <= JOIN_LIMIT else (head, (body,))
         else:
             framing = (
                 "Transfer-Encoding: chunked" if length is None else f"Content-Length: {length}"
             )
-            head = self.begin(method, target, f"{fields}{framing}\r\n", deadline)
-            pieces = measured(body, length)  # type: ignore[arg-type]
+            start = self.begin(method, target, f"{fields}{framing}\r\n", deadline)
+            rest = measured(body, length)  # type: ignore[arg-type]
             if length is None:
-                pieces = in_chunks(pieces)
-            whole = self.write(head) and self._write_pieces(pieces)
-        self.sent = whole and not ("lose" in fields and asks_to_close(fields))
+                rest = in_chunks(rest)
+        if rest is None and len(start) <= _SMALL:
+            self._held = start
+        elif not (self.write(start) and (rest is None or self._write_pieces(rest))):
+            return
+        self.sent = not ("lose" in fields and asks_to_close(fields))
+
+    def flush(self) -> None:
+        """Send a small request now, for a caller who may not wait for its reply. Never yields."""
+        self._send_held(False)
 
     def begin(self, method: str, target: str, fields: str, deadline: float) -> bytes:
         """Start an exchange whose fields include its framing, and return the head to write."""
@@ -161,6 +183,8 @@ class Http1:
         """Wait for the final reply's head. Yields."""
         channel, reply = self.channel, self._reply
         try:
+            if self._held is not None and not Batch.of(get_hub()).hold(self._send_held):
+                self._send_held(False)
             data = None
             if not self._early:
                 channel.wait()  # the reply cannot be here yet, and a failed read costs more
@@ -181,6 +205,21 @@ class Http1:
     def abort(self) -> None:
         self.channel.close()
 
+    def _send_held(self, late: bool) -> None:
+        """Never yields, since the hub may call it. Whoever awaits the reply sees any failure."""
+        data, self._held = self._held, None
+        if data is None:
+            return
+        channel = self.channel
+        try:
+            # The server may have closed the connection since it was lent.
+            count = 0 if late and not channel.is_quiet() else channel.send_nowait(data)
+        except OSError:
+            count = 0
+        if count < len(data):
+            self.sent, self._none_sent = False, not count
+            shut_down(channel.sock)
+
     def _write_pieces(self, pieces: Iterable[Piece]) -> bool:
         """Between writes the caller's own code runs, and the server is not to blame for that."""
         self._outcome = None
@@ -197,6 +236,8 @@ class Http1:
     def _hung_up(self) -> Exception:
         if self._heads.started:
             return BadReply("the connection ended in the middle of the headers")
+        if self._none_sent:
+            return Unprocessed("the server closed the connection before the request was sent")
         return NoReply("the server closed the connection without replying")
 
     def _wait_for_room(self, *, mid_record: bool) -> bool:

@@ -188,6 +188,9 @@ class Exchange(Protocol):
         ``fields`` has ``Host`` but no framing. ``length`` is that of an iterable body, if known.
         """
 
+    def flush(self) -> None:
+        """Let the request go out even if ``receive`` is not called. Never yields."""
+
     def receive(self) -> Reply:
         """Wait for the final reply's head. Yields."""
 

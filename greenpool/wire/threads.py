@@ -59,7 +59,7 @@ def hang_up(sock: Any) -> None:
 def shut_down(sock: Any) -> None:
     """End the connection from any thread, and wake whoever waits on it. The descriptor stays."""
     try:
-        (sock if is_current(sock.hub) else sock._sock).shutdown(_socket.SHUT_RDWR)
+        sock._sock.shutdown(_socket.SHUT_RDWR)
     except OSError:
         pass
 

@@ -25,11 +25,12 @@ class Deadlines:
     No method yields.
     """
 
-    __slots__ = ("_due", "_loop", "_timer", "_waits")
+    __slots__ = ("_due", "_loop", "_timer", "waits")
 
     def __init__(self, loop: Any) -> None:
         self._loop = loop
-        self._waits: dict[Callable[[None], object], float] = {}
+        #: When each wait must end, by the function that resumes it.
+        self.waits: dict[Callable[[None], object], float] = {}
         self._timer: Any = None
         self._due = math.inf
 
@@ -43,12 +44,12 @@ class Deadlines:
 
     def add(self, resume: Callable[[None], object], end: float) -> None:
         """Call ``resume(None)`` from the hub after the time ``end``, and keep the hub running."""
-        self._waits[resume] = end
+        self.waits[resume] = end
         if end < self._due or self._timer is None:
             self._set_timer(end, _SHORTEST)
 
     def remove(self, resume: Callable[[None], object]) -> None:
-        waits = self._waits
+        waits = self.waits
         waits.pop(resume, None)
         if not waits and (timer := self._timer) is not None:
             self._timer = None
@@ -67,7 +68,7 @@ class Deadlines:
     def _expire(self) -> None:
         # The loop has polled since the timer fell due, but perhaps not since later deadlines.
         passed = min(self._due, monotonic())
-        waits = self._waits
+        waits = self.waits
         self._set_timer(min(waits.values()), _SHORTEST + len(waits) * _SEARCH_GAP)
         for resume in [resume for resume, end in waits.items() if end <= passed]:
             if waits.get(resume, math.inf) <= passed:  # an earlier one may have ended this wait

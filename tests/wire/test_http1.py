@@ -8,15 +8,16 @@ import struct
 import threading
 import time
 
-import gevent
+import gevent.event
 import pytest
 from urllib3.exceptions import ProtocolError
 
 from greenpool import URIPool
 from greenpool.makers import Urllib3Maker
 from greenpool.wire import http1
+from greenpool.wire.errors import Unprocessed
 from tests.recorder import HANG_UP, OK, Recorder, echo, reply
-from tests.support import ScriptedServer
+from tests.support import ScriptedServer, eventually
 
 LARGE = bytes(12_000_000)
 
@@ -209,3 +210,19 @@ def test_endpoints_and_unix_sockets_keep_the_origins_name(nginx, certs, cleanup)
         with pool.connection() as raw:
             raw.request("GET", "/")
             assert (raw.getresponse().status, raw.peer) == (200, peer)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_request_of_which_nothing_went_out_can_be_sent_again(pool_to, certs, scheme):
+    def serve(sock):
+        lent.wait()
+        reset(sock)
+
+    lent = gevent.event.Event()
+    server = ScriptedServer(serve, certs.server_context() if scheme == "https" else None)
+    with pool_to(server, scheme).connection() as raw:
+        lent.set()
+        eventually(lambda: server.accepted and not server.open)
+        raw.request("POST", "/", b"once")
+        with pytest.raises(Unprocessed):
+            raw.getresponse()

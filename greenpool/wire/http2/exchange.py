@@ -59,6 +59,9 @@ class Http2:
         elif all(self._upload(stream, p) for p in measured(body, length)):  # type: ignore[arg-type]
             self._upload(stream, b"", last=True)
 
+    def flush(self) -> None:
+        """Nothing is held back: the loop sends each request in the turn that it was made."""
+
     def receive(self) -> Reply:
         """Wait for the final reply's head. Yields."""
         stream = self._stream
