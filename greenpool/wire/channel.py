@@ -30,6 +30,9 @@ READ_SIZE = 96 * 1024
 _CORK_SIZE = 48 * 1024
 #: The most that is sent in one turn of the event loop.
 _SEND_TURN = 2 * 1024 * 1024
+#: Seconds for which a large body is read without a pause. Bodies that are read side by side each
+#: need fresh memory, which doubles their cost.
+_LONG_TURN = 0.02
 
 
 class Channel:
@@ -129,7 +132,7 @@ class Channel:
 
     def recv_into(self, view: memoryview) -> int:
         """Fill some of ``view``, and return how much: 0 at the end. May yield."""
-        self._turn.share(self.deadline)
+        self._turn.share(self.deadline, _LONG_TURN)
         while True:
             try:
                 return self._recv_into(view)

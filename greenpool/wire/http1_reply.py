@@ -11,8 +11,15 @@ from typing import Any
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from greenpool.wire.channel import Channel
-from greenpool.wire.errors import BadReply, TooLarge
-from greenpool.wire.messages import MAX_HEADER_SIZE, Reply, body_too_large, head_too_large
+from greenpool.wire.errors import BadReply
+from greenpool.wire.messages import (
+    MAX_FIELDS,
+    MAX_HEADER_SIZE,
+    Reply,
+    body_too_large,
+    head_too_large,
+    too_many_fields,
+)
 from greenpool.wire.tidy import tidy
 
 _find_blank_line = re.compile(rb"\n\r?\n").search
@@ -20,9 +27,8 @@ _BODILESS = frozenset({101, 204, 304})
 _CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 _UNTIL_CLOSE = -1
 _TLS_RECORD = 16 * 1024
-#: Within ``max_header_size``, these bound the work that one reply's heads can cause.
-_MAX_INTERIM_REPLIES = 1000
-_MAX_LINES = 10_000
+#: An interim reply uses up its share of ``max_header_size``, however short it is.
+_MAX_INTERIM_REPLIES = 256
 #: The most that is allocated on a server's word alone.
 TRUSTED_SIZE = 1 << 30
 
@@ -116,8 +122,8 @@ class HeadReader:
         return blank.end() if blank else 0
 
     def _check_slowly(self, head: bytes) -> bytes:
-        if head.count(b"\n") > _MAX_LINES:
-            raise TooLarge(f"the headers have over {_MAX_LINES} lines")
+        if head.count(b"\n") > MAX_FIELDS:
+            raise too_many_fields()
         if not self._accepts(head):
             head = tidy(head)
             if not self._accepts(head, lenient=True):

@@ -18,6 +18,8 @@ from greenpool.wire.framing import Body
 
 #: The default limit on a reply's head, interim replies included, and on its trailers.
 MAX_HEADER_SIZE = 256 * 1024
+#: The most fields in one head. Each costs the event loop time, however short it is.
+MAX_FIELDS = 10_000
 
 #: How much a server may answer while it is still being sent the request.
 EARLY_LIMIT = 256 * 1024 * 1024
@@ -168,6 +170,10 @@ def body_too_large(limit: float) -> TooLarge:
 
 def head_too_large(limit: float) -> TooLarge:
     return TooLarge(f"the headers are over max_header_size, {limit} bytes")
+
+
+def too_many_fields() -> TooLarge:
+    return TooLarge(f"the reply has over {MAX_FIELDS} headers")
 
 
 def answered_too_much() -> TooLarge:

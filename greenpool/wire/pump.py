@@ -89,7 +89,7 @@ class Pump:
 
     def read(self) -> None:
         """Take in what has arrived, or as much of it as one turn of the loop allows."""
-        if not self._running:
+        if not self._running or self._timer is not None:  # it has had this turn
             return
         parts = []
         budget = _READ_BUDGET

@@ -84,13 +84,13 @@ class Turn:
         #: Whoever has just waited on the loop sets this to 0, which begins a new turn.
         self.ends = 0.0
 
-    def share(self, deadline: float = math.inf) -> None:
+    def share(self, deadline: float = math.inf, length: float = TURN) -> None:
         """Call this between steps. It raises after ``deadline``, and yields when a turn is up."""
         now = monotonic()
         if now > deadline:
             raise TimeoutError("timed out")
         if not self.ends:
-            self.ends = now + TURN
+            self.ends = now + length
         elif now > self.ends:
             hub = get_hub()
             with next_turn(hub.loop) as timer:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jh2.hpack import NeverIndexedHeaderTuple
 
 from greenpool.wire.errors import BadReply
-from greenpool.wire.messages import split_fields
+from greenpool.wire.messages import MAX_FIELDS, split_fields, too_many_fields
 
 Pair = tuple[bytes, bytes]
 
@@ -37,6 +37,8 @@ def to_pairs(fields: str) -> list[Pair]:
 
 def to_text(pairs: Sequence[Pair]) -> str:
     """Return a server's fields as text, having made sure that none can pass for two."""
+    if len(pairs) > MAX_FIELDS:
+        raise too_many_fields()
     text = b"\r\n".join([*map(b": ".join, pairs), b""]).decode("latin-1")
     if text.count("\n") != len(pairs) or not _is_well_formed(text):
         raise BadReply("a malformed header field")
