@@ -1,0 +1,115 @@
+"""One server's two pools, with their errors in redis-py's terms."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import redis
+from gevent import get_hub
+
+from greenpool.core.connection import RawT
+from greenpool.core.errors import ConnectError, PoolError
+from greenpool.core.options import PoolOptions
+from greenpool.core.token import Token
+from greenpool.core.uri_pool import URIPool
+from greenpool.forking import on_fork
+from greenpool.integrations.redis.maker import Dialer, PrivateMaker, SharedMaker
+from greenpool.integrations.redis.shared import Exchange
+
+#: A cluster client takes any other ConnectionError to mean that the node is down.
+_PoolIsFull: type[Exception] = getattr(
+    redis.exceptions, "MaxConnectionsError", redis.ConnectionError
+)
+
+
+class SharedLoan:
+    """One loan of a shared connection, for all the callers whose commands go out in one write.
+
+    A loan for each caller would add a quarter to the cost of a command.
+    """
+
+    __slots__ = ("callers", "connection", "first", "hub", "token")
+
+    #: Others may join for as long as this has not been sent.
+    first: Exchange
+
+    def __init__(self, token: Token[None]) -> None:
+        self.token = token
+        self.connection: Any = token.connection
+        self.hub = get_hub()
+        self.callers = 1
+
+
+class Lender:
+    """Each kind of connection has a pool, so that blocked callers never hold up the others."""
+
+    def __init__(self, uri: str, dialer: Dialer, options: PoolOptions) -> None:
+        self.shared = URIPool(uri, SharedMaker(dialer), **options)
+        self.private = URIPool(f"{uri}#private", PrivateMaker(dialer), **options | {"min_idle": 0})
+        #: The program sends WAIT on its own, which covers the writes of only its own connection.
+        #: So commands go on private connections, where the next one finds the same connection.
+        self.saw_lone_wait = False
+        #: The server is meant to be a Sentinel's master, so a refusal to write means a failover.
+        self.expects_master = False
+        self._latest: SharedLoan | None = None
+        on_fork(self, Lender.stop_joining)
+
+    def send(self, data: bytes, count: int) -> tuple[SharedLoan, Exchange]:
+        """Send commands on a shared connection. The caller must :meth:`leave` later. May yield."""
+        loan = self._latest
+        if (
+            loan is not None
+            and loan.first.data is not None
+            and loan.hub is get_hub()
+            and loan.connection.max_borrowers
+        ):
+            loan.callers += 1
+            return loan, loan.connection.send(data, count)
+        loan = SharedLoan(borrow(self.shared))
+        loan.first = loan.connection.send(data, count)
+        self._latest = loan
+        return loan, loan.first
+
+    def leave(self, loan: SharedLoan) -> None:
+        loan.callers -= 1
+        if not loan.callers:
+            if self._latest is loan:
+                self._latest = None
+            self.shared.restore(loan.token)
+
+    def stop_joining(self) -> None:
+        """Have the next caller ask the pool, since the connection in use may be unfit."""
+        self._latest = None
+
+    def prefers_private(self) -> bool:
+        """Say whether an ordinary command should take a private connection."""
+        if not self.saw_lone_wait:
+            return False
+        stats = self.private.stats()
+        return stats.borrowed + stats.waiting < self.private.max_size
+
+    def retire_all(self) -> None:
+        self.stop_joining()
+        self.shared.retire_all()
+        self.private.retire_all()
+
+
+def borrow(pool: URIPool[RawT]) -> Token[RawT]:
+    """May yield."""
+    try:
+        return pool.borrow()
+    except PoolError as error:
+        raise _translate(error) from error
+
+
+def _translate(error: PoolError) -> Exception:
+    """Return the error that redis-py's own pool would raise in the place of ``error``."""
+    if not isinstance(error, ConnectError):
+        return _PoolIsFull(f"No connection available: {error}")
+    cause = error.__cause__
+    if isinstance(cause, redis.RedisError):
+        return copy.copy(cause)  # many callers may be told of one failure
+    if isinstance(error, TimeoutError) or isinstance(cause, TimeoutError):
+        return redis.TimeoutError(f"Timeout connecting to server: {error}")
+    return redis.ConnectionError(str(error))

@@ -1,0 +1,166 @@
+"""The pool that redis-py is given."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+import redis
+
+from greenpool.core.options import Options
+from greenpool.core.stats import Stats
+from greenpool.integrations.redis.handle import HANDLES, Handle
+from greenpool.integrations.redis.lender import Lender
+from greenpool.integrations.redis.maker import Address, Dialer, place_of
+from greenpool.integrations.redis.settings import drop_unusable, refusal, take_options
+from greenpool.wire.private.redis import CONNECTIONS
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+#: How many released handles are kept, since making one costs as much as several commands.
+_SPARE_HANDLES = 2048
+
+
+class ConnectionPool(redis.ConnectionPool):
+    """Takes the keywords of ``redis.ConnectionPool``, and greenpool's pool options.
+
+    ``max_connections`` caps the shared connections and the private ones separately. A caller
+    beyond it waits. No method yields.
+    """
+
+    _lender: Lender | None = None
+
+    def __init__(
+        self,
+        connection_class: type[Any] = redis.Connection,
+        max_connections: int | None = None,
+        **keywords: Any,
+    ) -> None:
+        CONNECTIONS.require()
+        if isinstance(connection_class, str):
+            raise TypeError("for Sentinel, use greenpool.integrations.redis.SentinelConnectionPool")
+        if connection_class not in HANDLES:
+            raise refusal("connection_class", "it must be one of redis-py's own three")
+        options = take_options(keywords, max_connections)
+        drop_unusable(keywords)
+        super().__init__(connection_class, max_connections, **keywords)
+        self.connection_kwargs.pop("maint_notifications_config", None)
+        self.max_connections = options["max_size"]  # type: ignore[assignment]
+        # This checks the keywords. A cluster client removes the ssl ones afterwards if it must.
+        tls = connection_class is redis.SSLConnection
+        sample = connection_class(
+            **{k: v for k, v in self.connection_kwargs.items() if tls or not k.startswith("ssl_")}
+        )
+        # Connecting and logging in each have redis-py's own limit, and this one covers both.
+        both = (sample.socket_connect_timeout or 0) + (sample.socket_timeout or 0)
+        options.setdefault("connect_timeout", max(both, Options().connect_timeout))
+        self._dialer = Dialer(connection_class, self.connection_kwargs, self._locator())
+        self._lender = Lender(self._uri(sample), self._dialer, options)
+
+    @classmethod
+    def from_url(cls, url: str, **keywords: Any) -> Self:
+        """Make a pool for ``url``.
+
+        Django's cache asks for a pool in every greenlet. It is known by always passing
+        ``parser_class``, and gets the pool that it was given before for the same arguments.
+        """
+        if "parser_class" not in keywords:
+            return super().from_url(url, **keywords)
+        known = _pools_for(cls, url)
+        for earlier, pool in tuple(known):
+            if earlier == keywords:
+                return pool  # type: ignore[no-any-return]
+        pool = super().from_url(url, **keywords)
+        known.append((keywords, pool))
+        return pool
+
+    def get_connection(self, *args: Any, **options: Any) -> Any:
+        """Return a handle, which borrows a connection when it is given something to send."""
+        try:
+            handle = self._spares.pop()
+        except IndexError:
+            handle = self.make_connection()
+        handle.home = self._spares
+        return handle
+
+    def make_connection(self) -> Handle:
+        assert self._lender is not None
+        handle = HANDLES[self.connection_class](self._lender, self.connection_kwargs)
+        self._handles.add(handle)
+        return handle
+
+    def release(self, connection: Any) -> None:
+        spares, connection.home = connection.home, None
+        if spares is not None:
+            connection.finish()
+            if len(spares) < _SPARE_HANDLES:
+                spares.append(connection)
+
+    def disconnect(self, inuse_connections: bool = True) -> None:
+        """Close every connection: each idle one now, and each of the others when its loan ends."""
+        if self._lender is not None:
+            self._lender.retire_all()
+
+    def retire_all(self) -> None:
+        """Replace every connection, as after a failover. Loans run on to their ends."""
+        self.disconnect()
+
+    def disconnect_free_connections(self, *args: Any, **options: Any) -> None:
+        """A cluster client calls this for a node that it no longer needs."""
+        self.disconnect()
+
+    def reset(self) -> None:
+        """Start afresh, as ``connection_kwargs`` now say."""
+        super().reset()
+        self._spares: list[Handle] = []
+        self._handles: WeakSet[Handle] = WeakSet()
+        if self._lender is not None:
+            self._dialer.settings = self.connection_kwargs
+            self._lender.retire_all()
+
+    def set_retry(self, retry: Any) -> None:
+        self.connection_kwargs["retry"] = retry
+        for handle in list(self._handles):
+            handle.retry = retry
+
+    def re_auth_callback(self, token: Any) -> None:
+        """A credential provider has a new token, with which new connections will log in."""
+        self.disconnect()
+
+    def update_maint_notifications_config(self, *args: Any, **options: Any) -> None:
+        """Ignore a cluster client's offer of maintenance notices."""
+
+    def stats(self) -> Stats:
+        """Return the sum of the shared and the private connections' figures."""
+        assert self._lender is not None
+        both = (dataclasses.astuple(p.stats()) for p in (self._lender.shared, self._lender.private))
+        return Stats(*map(sum, zip(*both, strict=True)))
+
+    def describe(self) -> str:
+        """Return a readable picture of every connection, its holders and the queues."""
+        assert self._lender is not None
+        return f"{self._lender.shared.describe()}\n{self._lender.private.describe()}"
+
+    def __repr__(self) -> str:
+        origin = self._lender.shared.origin if self._lender else ""
+        return f"<greenpool Redis {type(self).__name__} {origin}>"
+
+    def _locator(self) -> Callable[[], Iterable[Address]] | None:
+        return None
+
+    def _uri(self, sample: Any) -> str:
+        if self.connection_class is redis.UnixDomainSocketConnection:
+            return f"unix://{place_of(sample)}?db={sample.db}"
+        scheme = "rediss" if self.connection_class is redis.SSLConnection else "redis"
+        return f"{scheme}://{place_of(sample)}/{sample.db}"
+
+
+@lru_cache(maxsize=256)
+def _pools_for(kind: type, url: str) -> deque[tuple[dict[str, Any], Any]]:
+    """Return the pools that Django's cache has for ``url``, each after its keywords."""
+    return deque(maxlen=16)
