@@ -6,6 +6,7 @@ and the body.
 
 from urllib.parse import quote
 
+from gevent import socket
 from geventhttpclient import HTTPClient
 
 from benchmarks.harness import compare, scaled
@@ -101,6 +102,23 @@ def beside_native_code(url):
         yield compare(f"GET that reads no header, beside {name}", bare, {name: peer}, target=target)
 
 
+def beside_a_bare_socket(nginx):
+    """What the kernel and gevent cost by themselves: this pools nothing and parses nothing."""
+    sockets = [socket.create_connection((nginx.host, nginx.port)) for _ in range(GREENLETS)]
+
+    def bare(n):
+        sock = sockets[n % GREENLETS]
+        head = b"GET /users/%d/orders?page=2 HTTP/1.1\r\nHost: a\r\nX-Request-Id: r-%d\r\n\r\n"
+        sock.send(head % (n, n))
+        return sock.recv(4096)[-len(SMALL_BODY) :]
+
+    yield compare(
+        "ordinary call, beside a bare socket",
+        batch(ordinary(Client(nginx.url, trust_env=False)), ANSWER, CALLS),
+        {"gevent's socket": batch(bare, SMALL_BODY, CALLS)},
+    )
+
+
 def features(url):
     def passing(request, send):
         return send(request)
@@ -129,4 +147,5 @@ def run():
     with Certificates() as certs, Nginx(certs) as nginx:
         yield from beside_geventhttpclient(nginx, certs.ca)
         yield from beside_native_code(nginx.url)
+        yield from beside_a_bare_socket(nginx)
         yield from features(nginx.url)

@@ -246,6 +246,8 @@ def _maker(http2: object, **settings: Any) -> Urllib3Maker:
 
 def check_timeout(timeout: Timeout) -> tuple[float, float | None]:
     """Return the seconds for the whole call, and for a connect."""
+    if (type(timeout) is int or type(timeout) is float) and timeout > 0:
+        return timeout, None
     if isinstance(timeout, (tuple, list)) and len(timeout) == 2:
         connect, rest = (None if t is None else check_seconds("timeout", t) for t in timeout)
         return (connect or 0.0) + (rest or math.inf), connect
