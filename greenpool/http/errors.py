@@ -79,6 +79,7 @@ def translate(
 ) -> RequestError:
     """Return the member of the family that stands for one of ``FAILURES``, with its cause set."""
     if isinstance(error, RequestError):
+        error.peer = error.peer or peer
         return error
     kind: type[RequestError] = TransferError
     cause = error

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
 from typing import Any, NoReturn
 
+import gevent
+
+from greenpool.core.hubs import FOREVER
 from greenpool.http.bodies import Upload, as_body
-from greenpool.http.errors import InvalidRequest
+from greenpool.http.errors import InvalidRequest, Phase, RequestTimeout
 from greenpool.http.headers import Headers, HeaderValues, Lines, merge
 from greenpool.http.urls import url_text
 from greenpool.wire.messages import token
@@ -114,6 +119,19 @@ class Request:
     def rewind(self) -> bool:
         """Make the body ready to be sent again. False: it is a stream that has been spent."""
         return not isinstance(self._body, Upload) or self._body.rewind()
+
+    @contextmanager
+    def time_limit(self, phase: Phase = "prepare") -> Iterator[None]:
+        """Interrupt the block with ``RequestTimeout`` if it is still waiting at the deadline."""
+        limit = gevent.Timeout(min(max(self.deadline - monotonic(), 0), FOREVER))
+        try:
+            with limit:
+                yield
+        except gevent.Timeout as error:
+            if error is not limit:
+                raise
+            message = f"timed out after {self.timeout:g} s"
+            raise RequestTimeout(message, self.origin.key, phase) from None
 
     def __repr__(self) -> str:
         path = self._target.partition("?")[0]  # a query may hold secrets

@@ -5,10 +5,7 @@ from __future__ import annotations
 from http.client import HTTPException
 from time import monotonic
 
-import gevent
-
 from greenpool.core.errors import BorrowTimeout
-from greenpool.core.hubs import FOREVER
 from greenpool.core.router import ConnectionPool
 from greenpool.http.bodies import Upload
 from greenpool.http.download import Download, WireSource
@@ -164,15 +161,9 @@ def _upload(
     exchange: Exchange, request: Request, fields: str, body: Body, length: int | None
 ) -> None:
     """Send a body that comes from the caller's own code, which can block too."""
-    deadline = request.deadline
-    seconds = min(max(deadline - monotonic(), 0), FOREVER)
     try:
-        with gevent.Timeout(seconds) as limit:
-            exchange.send(request._method, request._target, fields, body, length, deadline)
-    except gevent.Timeout as error:
-        if error is limit:
-            raise TimeoutError("timed out") from None
-        raise
+        with request.time_limit("send"):
+            exchange.send(request._method, request._target, fields, body, length, request.deadline)
     except ValueError as error:
         if isinstance(error, OSError) or (isinstance(body, Upload) and error is body.failure):
             raise

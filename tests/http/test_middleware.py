@@ -1,6 +1,7 @@
 """Middleware, and the requests and responses that it handles."""
 
 import io
+import math
 import pickle
 import re
 
@@ -257,3 +258,16 @@ def test_a_response_can_be_made_and_its_headers_changed():
 def test_a_bad_argument_is_named(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_middleware_can_bound_its_own_wait_by_the_deadline(new_client, server):
+    def wait(request, send):
+        with request.time_limit():
+            stall()
+
+    client = new_client(server.url, middleware=[wait])
+    with pytest.raises(RequestTimeout) as caught:
+        client.get("/", timeout=SHORT)
+    assert not caught.value.sent
+    with pytest.raises(gevent.Timeout), gevent.Timeout(0.01):
+        client.get("/", timeout=math.inf)
