@@ -28,7 +28,7 @@ from greenpool.wire.messages import (
     token,
 )
 from greenpool.wire.origins import Origin, origin_of
-from greenpool.wire.private.urllib3 import DIALING, RESPONSES
+from greenpool.wire.private.urllib3 import RESPONSES
 from greenpool.wire.tls import Cert, TLSSettings, Verify
 from greenpool.wire.urllib3_reply import Urllib3Response
 
@@ -54,7 +54,6 @@ class HTTPMaker:
         read_timeout: float = 60,
         max_header_size: int | float = MAX_HEADER_SIZE,
     ) -> None:
-        DIALING.require()
         check_count("max_header_size", max_header_size, least=1)
         self._tls = TLSSettings(verify, cert)
         self._proxy_tls = self._tls if cert is None else TLSSettings(verify)

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import ssl
 from collections.abc import Sequence
-from http.client import HTTPResponse
 from typing import Any
 
 from gevent.socket import socket
 from gevent.ssl import SSLSocket
-from urllib3.connection import HTTPConnection
 from urllib3.util.ssltransport import SSLTransport
 
+from greenpool.wire.channel import Channel
 from greenpool.wire.contexts import offering
+from greenpool.wire.errors import NoReply
+from greenpool.wire.http1_reply import HeadReader
+from greenpool.wire.messages import MAX_HEADER_SIZE, field_line
 from greenpool.wire.origins import Origin
 from greenpool.wire.tls import TLSSettings, handshake
+from greenpool.wire.waiting import Turn
 
 HTTP1_ONLY = ("http/1.1",)
 
 
 class CooperativeContext:
-    """Stands between urllib3 and a shared ``SSLContext``.
-
-    urllib3 rewrites the settings of the context that it is given, and a standard context makes
-    sockets that block the hub. This takes the rewrites, and makes gevent's sockets.
-    """
+    """Stands between urllib3 and a shared ``SSLContext``, which urllib3 would rewrite."""
 
     def __init__(self, context: ssl.SSLContext, protocols: Sequence[str] = HTTP1_ONLY) -> None:
         self._context = context
@@ -33,34 +33,9 @@ class CooperativeContext:
         self.check_hostname = context.check_hostname
         self.hostname_checks_common_name = context.hostname_checks_common_name
 
-    def set_alpn_protocols(self, protocols: Sequence[str]) -> None:
-        """Ignore urllib3's list."""
-
-    def wrap_socket(self, sock: socket, server_hostname: str | None) -> socket:
-        return handshake(sock, self._context, server_hostname, SSLSocket, self._protocols)
-
     def wrap_bio(self, *args: Any, **kwargs: Any) -> ssl.SSLObject:
         with offering(self._context, self._protocols):
             return self._context.wrap_bio(*args, **kwargs)
-
-
-class _TunnelReply(HTTPResponse):
-    """Reads no further than the proxy's own reply: an HTTP/2 server may speak first."""
-
-    def __init__(self, sock: Any, method: str) -> None:
-        super().__init__(sock, method=method)
-        self.fp.close()
-        self.fp = sock.makefile("rb", 0)
-
-
-class _Dialer(HTTPConnection):
-    """Starts from a socket that is connected already."""
-
-    response_class = _TunnelReply
-    plain: Any
-
-    def _new_conn(self) -> Any:
-        return self.plain
 
 
 def secure(
@@ -98,8 +73,16 @@ def _tls_name(origin: Origin) -> str:
 
 def tunnel(sock: Any, origin: Origin, proxy: Origin) -> None:
     """Turn a socket to ``proxy`` into a tunnel to ``origin``. Yields."""
-    dialer = _Dialer(proxy.host.strip("[]"), proxy.port)
-    dialer.plain = sock
-    login = {"Proxy-Authorization": proxy.credentials} if proxy.credentials else {}
-    dialer.set_tunnel(origin.host, origin.port, login, proxy.scheme)
-    dialer.connect()
+    authority = f"{origin.host}:{origin.port}"
+    login = field_line("Proxy-Authorization", proxy.credentials) if proxy.credentials else ""
+    sock.sendall(f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{login}\r\n".encode())
+    channel, heads, turn = Channel(sock, math.inf), HeadReader(MAX_HEADER_SIZE), Turn()
+    reply = None
+    while reply is None:
+        turn.share()
+        # One byte at a time, because what follows is the origin's: HTTP/2 may speak first.
+        if not (byte := sock.recv(1)):
+            raise NoReply("the proxy closed the connection without opening a tunnel")
+        reply = heads.feed(byte, "CONNECT", channel)
+    if not 200 <= reply.status < 300:
+        raise OSError(f"Tunnel connection failed: {reply.status} {reply.reason}")

@@ -163,7 +163,7 @@ def test_a_forked_child_takes_none_of_the_parents_bytes(nginx, certs, patch):
             gevent.sleep(0.05)
             os._exit(0)
         check("parent")
-        assert os.waitpid(child, 0)[1] == 0
+        assert gevent.os.waitpid(child, 0)[1] == 0
         assert download.content == file_content("10m")
         assert client.get("/connection").text == serial
     """

@@ -226,3 +226,19 @@ def test_a_request_of_which_nothing_went_out_can_be_sent_again(pool_to, certs, s
         raw.request("POST", "/", b"once")
         with pytest.raises(Unprocessed):
             raw.getresponse()
+
+
+@pytest.mark.parametrize(
+    ("answer", "complaint"),
+    [
+        (b"HTTP/1.1 407 Who\r\n\r\n", "Tunnel connection failed: 407 Who"),
+        (b"HTTP/1.1 200 OK\r\n", "without opening a tunnel"),
+        (b"HTTP/1.1 100 Continue\r\n\r\n" * 300, "max_header_size"),
+    ],
+    ids=["refused", "cut short", "endless"],
+)
+def test_a_proxy_that_opens_no_tunnel_fails_the_connect(cleanup, answer, complaint):
+    proxy = cleanup.enter_context(Recorder([answer, HANG_UP]))
+    with pytest.raises(Exception, match=complaint):
+        Urllib3Maker(proxy=proxy.url).make_connection("https://[::1]")
+    assert proxy.requests == [(1, b"CONNECT [::1]:443 HTTP/1.1\r\nHost: [::1]:443\r\n\r\n")]

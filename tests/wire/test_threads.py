@@ -108,6 +108,7 @@ SCRIPT = """
             made.put(b"")
         while sock.fileno() >= 0:
             gevent.sleep(0.002)
+        gevent.sleep(0.002)  # gevent closes an awaited socket in the next turn
         gevent.get_hub().destroy(destroy_loop=True)
 
     made = queue.Queue()
