@@ -99,13 +99,18 @@ class Session:
         #: Those of WATCH, MULTI and ASKING that are still in force.
         self._open: set[str] = set()
         self._transactional = False
-        #: The loan's only command, while there has been just one and it was not refused.
-        self.only: Command | None = None
-        self._used = False
+        self._first: Command | None = None
+        self._sent = self._accepted = 0
 
     @property
-    def answered(self) -> bool:
-        return not self._unanswered
+    def only(self) -> Command | None:
+        """The loan's only command, if there was just one and the server accepted it."""
+        return self._first if self._sent == self._accepted == 1 else None
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether a command sent now would be run at once, and get the next reply."""
+        return not self._unanswered and "MULTI" not in self._open
 
     @property
     def clean(self) -> bool:
@@ -114,21 +119,22 @@ class Session:
 
     def send(self, commands: Sequence[Command] | None) -> None:
         """Note ``commands`` before they are sent. ``None`` stands for bytes of unknown meaning."""
-        self.only = commands[0] if commands and len(commands) == 1 and not self._used else None
-        self._used = True
         if commands is None:
             self._changed = True
             return
-        self._unanswered += len(commands)
         for command in commands:
+            self._first = self._first or command
+            self._sent += 1
+            self._unanswered += 1
             self._follow(name_of(command))
 
     def receive(self, *, refused: bool) -> None:
         """Note a reply."""
         self._unanswered -= 1
         if refused:
-            self.only = None
             self._changed |= self._transactional  # the refused one may have been UNWATCH
+        else:
+            self._accepted += 1
 
     def spoil(self) -> None:
         """Keep the connection from being lent again."""

@@ -36,6 +36,11 @@ _ONE_WORD = frozenset(name for name in SHAREABLE if " " not in name)
 _PLAIN_TYPES = frozenset({str, bytes, int, float})
 #: A reply of one of these kinds is followed by a reconnect, if redis-py asks for one.
 _WORTH_RECONNECTING = (redis.ConnectionError, redis.ReadOnlyError)
+#: Restoring an empty set of functions works in a cluster too. Before Redis 7, any command does.
+_REPLICATED_NO_OPS = (
+    ("FUNCTION", "RESTORE", bytes.fromhex("0a005d9b5c400f7fa2da"), "APPEND"),
+    ("PUBLISH", "greenpool:wait", ""),
+)
 
 
 class Packed(list[Any]):
@@ -56,7 +61,7 @@ class Handle(AbstractConnection):
         self._sent: tuple[SharedLoan, Exchange] | None = None
         #: Replies from a shared connection that have yet to be read, the next one last.
         self._replies: list[Any] = []
-        #: The shared connection of the last command, if it used one, and of the last refusal.
+        #: The shared connections of the last command, and of the last refusal.
         self._last: Any = None
         self._refused_by: Any = None
         #: It uses only private connections from now until it is released.
@@ -75,11 +80,7 @@ class Handle(AbstractConnection):
         self._are_plain: Callable[[Iterable[type]], bool] = plain.issuperset
 
     def send_command(self, *args: Any, **options: Any) -> None:
-        if (
-            self._are_plain(map(type, args))
-            and args[0] in _ONE_WORD
-            and not (self._private or self._lender.saw_lone_wait)
-        ):
+        if self._are_plain(map(type, args)) and args[0] in _ONE_WORD and not self._private:
             self._share(hiredis.pack_command(args), 1)
         else:
             self.send_packed_command(self.pack_command(*args), options.get("check_health", True))
@@ -102,7 +103,7 @@ class Handle(AbstractConnection):
 
     def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         commands = command.commands if isinstance(command, Packed) else None
-        if commands is not None and not self._private and self._should_share(commands):
+        if commands is not None and not self._private and can_share(commands):
             if commands:
                 self._share(b"".join(command), len(commands))
             return
@@ -111,6 +112,8 @@ class Handle(AbstractConnection):
             self.connect()
         if check_health:
             self.check_health()
+        if commands and name_of(commands[0]) in WAITS and self._session.at_rest:
+            self._cover_earlier_writes()
         self._session.send(commands)
         super().send_packed_command(command, check_health=False)
 
@@ -177,17 +180,29 @@ class Handle(AbstractConnection):
         if self._sent is not None or self._replies or self._refused_by is not None:
             self._leave_shared()
         if self._private:
-            only = self._session.only if self._socket and self._session.answered else None
+            only = self._session.only if self._socket else None
             self.disconnect()
             self._private = False
             if only is not None:
                 self._refuse_if_pointless(only)
 
-    def _should_share(self, commands: Sequence[Command]) -> bool:
-        if len(commands) == 1 and name_of(commands[0]) in WAITS:
-            self._lender.saw_lone_wait = True
-            return self._last is not None  # it must follow the write that it waits for
-        return can_share(commands) and not self._lender.prefers_private()
+    def _cover_earlier_writes(self) -> None:
+        """WAIT covers what the server had done by this connection's last replicated command.
+
+        The caller's writes went on another connection, so this sends one that changes nothing.
+        """
+        for command in _REPLICATED_NO_OPS:
+            self.send_command(*command, check_health=False)
+            try:
+                self._read_private(True, {})
+                return
+            except redis.ResponseError as error:
+                reason = str(error)
+            if not reason.startswith("unknown command"):
+                break
+        raise redis.ResponseError(
+            f"WAIT would not cover your earlier writes: send it in a pipeline with them ({reason})"
+        )
 
     def _share(self, data: bytes, count: int) -> None:
         if self._sent is not None:
@@ -230,7 +245,6 @@ class Handle(AbstractConnection):
         if self._sent is not None:
             self._collect_early(self._sent)
         self._private = True
-        self._last = None
 
     def _connect(self) -> LentSocket:
         """redis-py calls this for a socket."""
@@ -239,6 +253,7 @@ class Handle(AbstractConnection):
         for name in ("host", "port", "protocol", "handshake_metadata", "_resp2_fallback"):
             if hasattr(login, name):
                 setattr(self, name, getattr(login, name))
+        self._parser.parse_error = login._parser.parse_error
         self._session = Session()
         end = partial(_end_loan, self._lender.private, token, self._session)
         self._socket = LentSocket(token.raw, self.socket_timeout, end)

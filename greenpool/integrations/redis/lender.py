@@ -47,9 +47,6 @@ class Lender:
     def __init__(self, uri: str, dialer: Dialer, options: PoolOptions) -> None:
         self.shared = URIPool(uri, SharedMaker(dialer), **options)
         self.private = URIPool(f"{uri}#private", PrivateMaker(dialer), **options | {"min_idle": 0})
-        #: The program sends WAIT on its own, which covers the writes of only its own connection.
-        #: So commands go on private connections, where the next one finds the same connection.
-        self.saw_lone_wait = False
         #: The server is meant to be a Sentinel's master, so a refusal to write means a failover.
         self.expects_master = False
         self._latest: SharedLoan | None = None
@@ -81,13 +78,6 @@ class Lender:
     def stop_joining(self) -> None:
         """Have the next caller ask the pool, since the connection in use may be unfit."""
         self._latest = None
-
-    def prefers_private(self) -> bool:
-        """Say whether an ordinary command should take a private connection."""
-        if not self.saw_lone_wait:
-            return False
-        stats = self.private.stats()
-        return stats.borrowed + stats.waiting < self.private.max_size
 
     def retire_all(self) -> None:
         self.stop_joining()

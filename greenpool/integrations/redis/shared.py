@@ -17,7 +17,7 @@ import hiredis
 import redis
 from gevent import get_hub, getcurrent
 from gevent.exceptions import ConcurrentObjectUseError
-from redis.connection import AbstractConnection, DefaultParser
+from redis.connection import AbstractConnection
 
 from greenpool.core.connection import Connection
 from greenpool.core.hubs import for_timer
@@ -84,7 +84,7 @@ class SharedConnection(Connection[None]):
         self._tick = for_timer(min(timeout, LATE) / 10)
         self._reader = hiredis.Reader(
             protocolError=redis.InvalidResponse,
-            replyError=DefaultParser.parse_error,
+            replyError=login._parser.parse_error,  # a cluster client may have changed the parser
             encoding=login.encoder.encoding,
             errors=login.encoder.encoding_errors,
             notEnoughData=_INCOMPLETE,
@@ -227,7 +227,7 @@ class SharedConnection(Connection[None]):
             self._parse(part)
         return bool(self._unparsed)
 
-    def _parse(self, data: bytes | memoryview) -> None:
+    def _parse(self, data: Any) -> None:
         owed, parse = self._owed, self._reader.gets
         complete = []
         failure: Exception | None = None

@@ -208,11 +208,13 @@ def test_wait_covers_the_write_that_came_before_it(certs, connect, cleanup):
         client.set("a", number)
         return client.wait(1, 10)
 
-    for _ in range(2):  # the first of these writes on a shared connection
-        assert [job.get() for job in [start(write_and_wait, n) for n in range(2)]] == [0, 0]
+    assert [job.get() for job in [start(write_and_wait, n) for n in range(3)]] == [0, 0, 0]
     held.client_unpause()
     client.set("a", 1)
     assert client.wait(1, 0) == 1
+    client.execute_command("ACL SETUSER default -function")
+    with pytest.raises(redis.ResponseError, match="send it in a pipeline"):
+        client.wait(1, 0)
 
 
 @pytest.mark.parametrize("protocol", [2, 3])

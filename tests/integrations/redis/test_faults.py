@@ -348,7 +348,7 @@ def test_a_flood_of_pushes_holds_up_neither_the_loop_nor_the_timeout(scripted, m
 
     parsed = [0]
     monkeypatch.setattr(shared, "TURN", 0.001)
-    monkeypatch.setattr(shared.DefaultParser, "parse_error", staticmethod(parse_error))
+    monkeypatch.setattr(redis.connection.DefaultParser, "parse_error", staticmethod(parse_error))
     ticker = gevent.spawn(count_turns)
     with pytest.raises(redis.TimeoutError):
         scripted(flood, socket_timeout=0.2).get("key")

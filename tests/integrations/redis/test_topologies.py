@@ -80,6 +80,7 @@ def test_a_cluster_of_three_shares_connections_and_follows_a_moving_slot(certs, 
     assert [stats(node.redis_connection).size for node in cluster.get_nodes()] == [1, 1, 1]
     gevent.spawn_later(0.01, cluster.rpush, "jobs", "mine")
     assert cluster.blpop("jobs") == (b"jobs", b"mine")
+    assert cluster.execute_command("WAIT", 0, 1, target_nodes=cluster.get_default_node()) == 0
 
     # While its slot is moving, a new key is reached by ASK, and afterwards by MOVED.
     slot = cluster.keyslot("{moving}")
