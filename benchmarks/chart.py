@@ -33,6 +33,6 @@ def draw(rows: list[Row], path: Path) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(0.4, 3 * max(row.ratio or 1 for row in compared))
     axes.axvline(1, color="black", linewidth=0.5)
-    title = "How many times less CPU than the peer. A tick is a target, and red misses it."
+    title = "How many times as fast as the peer. A tick is a target, and red misses it."
     figure.suptitle(title, size=10)
     figure.savefig(path, dpi=110)

@@ -46,7 +46,10 @@ class Row:
     @property
     def ratio(self) -> float | None:
         """How many times faster than the peer greenpool is."""
-        return None if self.peer is None else self.peers[self.peer] / self.cost
+        if self.peer is None:
+            return None
+        ratio = self.peers[self.peer] / self.cost
+        return 1 / ratio if self.unit.endswith("/s") else ratio  # a rate, not a cost
 
     @property
     def met(self) -> bool | None:

@@ -115,7 +115,7 @@ def downloads(plain, secure):
             peer = "geventhttpclient" if fair > 1 else None
             yield each.fetch(f"{label} body, {name}", path, file_content(size), total, fair, peer)
     yield plain.fetch("3 request headers", "/items", SMALL_BODY, 3000, 1, headers=own_headers)
-    yield plain.fetch("chunked reply", "/chunked", LARGE_JSON, 2000, 1)
+    yield plain.fetch("chunked reply", "/chunked", LARGE_JSON, 2000, 2)
     yield plain.race(
         "reply with 30 headers, one read",
         lambda n: plain.ours.get(f"/headers?{n}").headers["x-header-7"],
@@ -140,6 +140,7 @@ def downloads(plain, secure):
         },
         LARGE_JSON,
         1000,
+        1.5,
     )
     yield plain.race(
         "streamed 10 MiB",
