@@ -34,7 +34,7 @@ def races(url, ca):
             )
 
         paths = varied_paths("/items")
-        for greenlets, target in ((1, 1), (50, 4), (500, 4)):
+        for greenlets, target in ((1, 1), (50, 6), (500, 6)):
             yield race(
                 f"HTTP/2 small GET, {greenlets} at once",
                 lambda client, n: client.get(paths[n % len(paths)]),
