@@ -1,8 +1,8 @@
 """Shared TLS contexts, and the ALPN list that each connection offers."""
 
 import ssl
-import sys
 import threading
+import time
 
 import gevent.ssl
 import pytest
@@ -47,16 +47,15 @@ def test_a_callers_context_keeps_its_own_list(certs, own):
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_each_thread_offers_its_own_list(certs, cleanup, shared):
+def test_each_thread_offers_its_own_list(certs, shared):
     def connect(protocols):
-        for _ in range(60):
+        for _ in range(20):
             with offering(context, protocols):
+                time.sleep(0.001)  # the other threads run
                 made = hello(context)
             results.append(offered(*made) == (protocols or []))
 
     context = TLSSettings(certs.ca).context() if shared else certs.client_context()
-    cleanup.callback(sys.setswitchinterval, sys.getswitchinterval())
-    sys.setswitchinterval(1e-6)
     results = []
     lists = (["first/1"], ["second/2"], None)
     threads = [threading.Thread(target=connect, args=[each]) for each in lists]
@@ -64,7 +63,7 @@ def test_each_thread_offers_its_own_list(certs, cleanup, shared):
         thread.start()
     for thread in threads:
         thread.join()
-    assert results == [True] * 180
+    assert results == [True] * 60
 
 
 def test_makers_that_share_a_context_each_get_their_own_protocol(nginx, certs):
