@@ -32,6 +32,9 @@ def test_the_examples_run(page, certs, request, monkeypatch, tmp_path):
             script = script.replace(address, template.format(request.getfixturevalue(fixture)))
     monkeypatch.setenv("SSL_CERT_FILE", str(certs.ca))
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certs.ca))
+    if "SENTRY_DSN" in script:
+        url = request.getfixturevalue("nginx").url
+        monkeypatch.setenv("SENTRY_DSN", f"{url.replace('//', '//key@')}/1")
     monkeypatch.chdir(tmp_path)
     run_python(script)
 

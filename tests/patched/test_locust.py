@@ -1,11 +1,13 @@
 import gc
 import json
+import ssl
 from base64 import b64encode
 
 import gevent
 import locust
 import pytest
 import requests
+import trustme
 from gevent import socket
 from gevent.event import Event
 from gevent.pool import Group
@@ -220,6 +222,25 @@ def test_a_stream_can_be_read_as_a_file(rig, site, nginx, base):
     assert stream.read(6) == "één\n".encode()
     site.release.set()
     assert (stream.readline(), stream.read()) == (b"two\n", b"")
+
+
+@like_fast_http_user
+def test_insecure_decides_whether_a_factorys_context_checks_the_name(rig, base):
+    def answer(sock):
+        sock.recv(4096)
+        sock.sendall(b"HTTP/1.1 204 None\r\nConnection: close\r\n\r\n")
+
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("other.test").configure_cert(context)
+
+    def factory(**_):
+        return ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+
+    with ScriptedServer(answer, context) as server:
+        url = f"https://{server.host}:{server.port}"
+        for insecure, status in (True, 204), (False, 0):
+            settings = {"insecure": insecure, "ssl_context_factory": staticmethod(factory)}
+            assert rig.client(url, base, **settings).get("/").status_code == status
 
 
 @every_user
