@@ -100,7 +100,7 @@ class Sender:
     def _send(self, method: str, url: str, options: dict[str, Any]) -> Response:
         """Make a call. Yields."""
         client = self._client
-        if client is None or self.proxies or not _ROUTING.isdisjoint(options):
+        if client is None or self.proxies or (options and not _ROUTING.isdisjoint(options)):
             client = self._client_for(options)
             options = {name: value for name, value in options.items() if name not in _ROUTING}
         if not options:  # unpacking nothing is not free

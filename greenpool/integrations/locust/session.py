@@ -29,21 +29,28 @@ WAIT_ROW = ("(waiting for a connection)", "WAIT")
 _SHORTEST_WAIT = 1.0
 
 
+class _Unfinished:
+    """What a session has under way. It is kept apart, as a session's attributes are slow to set."""
+
+    def __init__(self) -> None:
+        #: A task's own greenlets may make requests, and may outlive the user.
+        self.requests = 0
+        self.user_ended = False
+        #: A dictionary, which the collector need not visit while it is empty.
+        self.streams: dict[Response, None] = {}
+
+
 class GreenpoolSession(Sender):
     """Has the methods and attributes of Locust's ``HttpSession`` and ``FastHttpSession``."""
 
     #: The name for requests that give none.
     request_name: str | None = None
 
-    #: Requests in flight. A task's own greenlets may make them, and may outlive the user.
-    _in_flight = 0
-    _ended = False
-
     def __init__(self, base_url: str, user: User, pools: Pools) -> None:
         super().__init__(base_url, pools)
         self.user = user
         self.request_event = user.environment.events.request
-        self._streams: set[Response] = set()
+        self._unfinished = _Unfinished()
 
     def request(
         self,
@@ -63,12 +70,15 @@ class GreenpoolSession(Sender):
         started = monotonic()
         if type(url) is not str and isinstance(url, bytes):
             url = url.decode()
-        self._in_flight += 1
+        unfinished = self._unfinished
+        unfinished.requests += 1
         try:
-            response = self._fetch(method, url, options, started)
+            response: Any = self._send(method, url, options)
+        except RequestError as error:
+            response = self._recover(error, method, url, options, started)
         finally:
-            self._in_flight -= 1
-            if self._ended and not self._in_flight:
+            unfinished.requests -= 1
+            if unfinished.user_ended and not unfinished.requests:
                 self._leave()
         seconds = monotonic() - started
         if type(response) is FailedResponse:
@@ -143,9 +153,9 @@ class GreenpoolSession(Sender):
 
     def close(self) -> None:
         """Close this user's streams and connections. A later request reconnects. May yield."""
-        while self._streams:
-            self._streams.pop().close()
-        if self._in_flight:  # a closed pool would refuse their redirects
+        while streams := self._unfinished.streams:
+            streams.popitem()[0].close()
+        if self._unfinished.requests:  # a closed pool would refuse their redirects
             self._pools.renew(self)
         else:
             self._leave()
@@ -154,37 +164,39 @@ class GreenpoolSession(Sender):
         self._forget_clients()
         self._pools.leave(self)
 
-    def _fetch(self, method: str, url: str, options: dict[str, Any], started: float) -> Any:
-        """Return the response, or its stand-in."""
-        while True:
-            try:
+    def _recover(
+        self, error: RequestError, method: str, url: str, options: dict[str, Any], started: float
+    ) -> Response:
+        """Return a stand-in for a failed request, or raise if the server is not to blame."""
+        if isinstance(error, ClientClosed):
+            self._forget_clients()
+            if error.sent:
+                raise error
+            try:  # the pool was closed on purpose, so the request gets a new one
                 return self._send(method, url, options)
-            except ClientClosed as error:  # on purpose, which is no failure of the server's
-                self._forget_clients()
-                if error.sent:
-                    raise
-            except RequestError as error:
-                url = self._full_url(url)
-                if isinstance(error, InvalidRequest) and not has_malformed_host(url):
-                    raise
-                request = describe_request(method, url, self.headers, options)
-                return FailedResponse(request, error, monotonic() - started)
+            except RequestError as next_error:
+                return self._recover(next_error, method, url, options, started)
+        url = self._full_url(url)
+        if isinstance(error, InvalidRequest) and not has_malformed_host(url):
+            raise error
+        request = describe_request(method, url, self.headers, options)
+        return FailedResponse(request, error, monotonic() - started)
 
     def _user_ended(self, greenlet: object) -> None:
-        self._ended = True
+        self._unfinished.user_ended = True
         self.close()
 
     def _adopt_stream(self, response: Response) -> Response:
         """Return a twin to hand out. The stream closes when that is dropped or the user stops."""
-        twin = copy(response)
-        self._streams.add(response)
-        closer = finalize(twin, post, gevent.get_hub(), gevent.spawn, _end, response, self._streams)
+        twin, streams = copy(response), self._unfinished.streams
+        streams[response] = None
+        closer = finalize(twin, post, gevent.get_hub(), gevent.spawn, _end, response, streams)
         closer.atexit = False
         return twin
 
 
-def _end(stream: Response, streams: set[Response]) -> None:
-    streams.discard(stream)
+def _end(stream: Response, streams: dict[Response, None]) -> None:
+    streams.pop(stream, None)
     stream.close()
 
 
