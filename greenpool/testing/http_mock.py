@@ -16,9 +16,8 @@ import gevent
 
 from greenpool.core.hubs import for_timer
 from greenpool.core.options import check_seconds
-from greenpool.http import ConnectFailed, Request, RequestError, Response, Send, intercept
+from greenpool.http import ConnectFailed, Request, RequestError, Response, Send, Upload, intercept
 from greenpool.http.errors import FAILURES, translate
-from greenpool.testing.in_process import whole_body, within_deadline
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
 _WHILE_CONNECTING = (ConnectionRefusedError, socket.gaierror, ssl.SSLCertVerificationError)
 
 Url = str | re.Pattern[str]
+_Query = tuple[tuple[str, str], ...]
 
 
 class UnexpectedRequest(AssertionError):
@@ -39,7 +39,7 @@ class _Matcher:
     method: str | None
     origin: str | None = None
     path: str | None = None
-    query: tuple[tuple[str, str], ...] | None = None
+    query: _Query | None = None
     pattern: re.Pattern[str] | None = None
 
     @classmethod
@@ -56,15 +56,18 @@ class _Matcher:
     def vagueness(self) -> tuple[bool, ...]:
         return tuple(part is None for part in (self.path, self.query, self.origin, self.method))
 
-    def matches(self, request: Request) -> bool:
-        wanted = (self.method, self.origin, self.path, self.query)
-        given = (request.method, request.origin.key, *_split(request))
-        return all(one in (None, other) for one, other in zip(wanted, given, strict=True)) and (
-            self.pattern is None or bool(self.pattern.match(request.url))
+    def matches(self, parts: tuple[str, str, str, _Query], request: Request) -> bool:
+        method, origin, path, query = parts
+        return (
+            self.path in (None, path)
+            and self.method in (None, method)
+            and self.origin in (None, origin)
+            and self.query in (None, query)
+            and (self.pattern is None or bool(self.pattern.match(request.url)))
         )
 
 
-def _split(request: Request) -> tuple[str, tuple[tuple[str, str], ...]]:
+def _split(request: Request) -> tuple[str, _Query]:
     path, _, query = request.path_url.partition("?")
     return unquote(path), tuple(sorted(parse_qsl(query, keep_blank_values=True)))
 
@@ -115,7 +118,7 @@ class HTTPMock:
 
         def answer(request: Request) -> Response:
             if delay:
-                with within_deadline(request, request.deadline, "headers"):
+                with request.time_limit("headers"):
                     gevent.sleep(for_timer(delay))
             if error is not None:
                 raise _as_raised_by_a_client(error, request)
@@ -129,9 +132,11 @@ class HTTPMock:
 
     def __call__(self, request: Request, send: Send | None = None) -> Response:
         """Answer one request. Yields only for a delay, or if the answer does."""
-        request.body = whole_body(request)
+        if isinstance(request.body, Upload):
+            request.body = request.body.read()
         self.calls.append(request.copy())
-        matching = [matcher for matcher in self._routes if matcher.matches(request)]
+        parts = (request.method, request.origin.key, *_split(request))
+        matching = [matcher for matcher in self._routes if matcher.matches(parts, request)]
         if matching:
             route = self._routes[min(matching, key=lambda matcher: matcher.vagueness)]
             route.calls += 1

@@ -9,8 +9,7 @@ from time import monotonic
 from typing import Any
 from urllib.parse import unquote
 
-from greenpool.http import Headers, Request, Response
-from greenpool.testing.in_process import whole_body, within_deadline
+from greenpool.http import Headers, Request, Response, Upload
 from greenpool.wire.decoding import decoded
 
 App = Callable[[dict[str, Any], Any], Iterable[bytes]]
@@ -45,22 +44,20 @@ class _Run:
 
     def __init__(self, app: App, request: Request) -> None:
         self._app = app
-        self._request = request
+        self._request = request.copy()  # whose deadline a stream moves on
         self._result: Iterable[bytes] = ()
         self._written: list[bytes] = []
         self._has_begun = False
         self.status = ""
         self.headers: list[tuple[str, str]] = []
-        #: When the present step must end. Decoding reads it.
-        self.deadline = request.deadline
 
     def begin(self, environ: dict[str, Any]) -> None:
         """Run the app as far as its headers. A generator gives them with its first piece."""
-        with within_deadline(self._request, self.deadline, "headers"):
+        with self._request.time_limit("headers"):
             self._result = self._app(environ, self._start_response)
             self._pieces = iter(self._result)
-            while not self.status and (piece := next(self._pieces, None)) is not None:
-                self._written.append(piece)
+            if not self.status:
+                self._advance(until=lambda: self.status)
         if not self.status:
             raise RuntimeError("the WSGI app never called start_response")
         self._has_begun = True
@@ -69,7 +66,7 @@ class _Run:
         if self._request.method == "HEAD" or self.status[:3] in ("204", "304"):
             return iter(())
         encodings = Headers(self.headers).getlist("content-encoding")
-        return iter(decoded(self._body(), encodings, self))
+        return iter(decoded(self._body(), encodings, self._request))
 
     def close(self) -> None:
         result, self._result = self._result, ()
@@ -77,17 +74,23 @@ class _Run:
             result.close()
 
     def _body(self) -> Iterator[bytes]:
-        while True:
+        request, has_more = self._request, True
+        while has_more:
+            if not self._written:
+                if request.stream:  # each read of a stream has the call's whole timeout
+                    request.deadline = monotonic() + request.timeout
+                with request.time_limit("body"):
+                    has_more = self._advance(until=lambda: request.stream)
             written, self._written[:] = self._written[:], []
             yield from written
-            if self._request.stream:  # each read of a stream has the call's whole timeout
-                self.deadline = monotonic() + self._request.timeout
-            with within_deadline(self._request, self.deadline, "body"):
-                piece = next(self._pieces, None)
-            if piece is None:
-                yield from self._written
-                return
+
+    def _advance(self, until: Callable[[], object]) -> bool:
+        """Take pieces from the app until there are enough. False: there are no more."""
+        for piece in self._pieces:
             self._written.append(piece)
+            if until():
+                return True
+        return False
 
     def _start_response(
         self, status: str, headers: list[tuple[str, str]], exc_info: Any = None
@@ -99,7 +102,8 @@ class _Run:
 
 
 def _environ_for(request: Request) -> dict[str, Any]:
-    origin, body = request.origin, whole_body(request)
+    origin = request.origin
+    body = request.body.read() if isinstance(request.body, Upload) else request.body
     path, _, query = request.path_url.partition("?")
     environ: dict[str, Any] = {
         "REQUEST_METHOD": request.method,

@@ -15,6 +15,7 @@ from greenpool.http import Request, RequestError, Response, Send
 _KNOWN_METHODS = frozenset(
     {"CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY", "TRACE"}
 )
+_WAIT = "greenpool.connection.wait"
 
 
 class Tracing:
@@ -45,7 +46,7 @@ class Tracing:
         except GreenletExit:  # the caller lost interest, which is no failure of the request
             raise
         except BaseException as error:
-            _record_error(span, error)
+            _record_error(span, error, request)
             raise
         finally:
             context.detach(previous)
@@ -80,7 +81,8 @@ class Tracing:
 
 def _record_response(span: Span, response: Response) -> None:
     status = response.status_code
-    attributes = _describe_connection(response.peer, response.timings.wait)
+    attributes = _describe_peer(response.peer)
+    attributes[_WAIT] = response.timings.wait
     attributes["http.response.status_code"] = status
     attributes["network.protocol.version"] = response.http_version.removeprefix("HTTP/").replace(
         "2.0", "2"
@@ -91,25 +93,24 @@ def _record_response(span: Span, response: Response) -> None:
     span.set_attributes(attributes)
 
 
-def _record_error(span: Span, error: BaseException) -> None:
+def _record_error(span: Span, error: BaseException, request: Request) -> None:
     kind = type(error)
     span.set_attribute(
         "error.type", f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     )
     if isinstance(error, RequestError):
-        span.set_attributes(_describe_connection(error.peer, error.waited))
+        span.set_attributes(_describe_peer(error.peer))
+        if not request.resend_count:  # an error has only the sum of all the call's waits
+            span.set_attribute(_WAIT, error.waited)
         span.set_status(StatusCode.ERROR, f"the call failed in its {error.phase} phase")
     else:
         span.set_status(StatusCode.ERROR)
 
 
-def _describe_connection(peer: str | None, waited: float) -> dict[str, Any]:
-    attributes: dict[str, Any] = {"greenpool.connection.wait": waited}
-    if peer:
-        address, _, port = peer.rpartition(":")
-        if address and port.isdecimal():
-            attributes["network.peer.address"] = address.strip("[]")
-            attributes["network.peer.port"] = int(port)
-        else:
-            attributes["network.peer.address"] = peer  # the path of a Unix socket
-    return attributes
+def _describe_peer(peer: str | None) -> dict[str, Any]:
+    if not peer:
+        return {}
+    address, _, port = peer.rpartition(":")
+    if address and port.isdecimal():
+        return {"network.peer.address": address.strip("[]"), "network.peer.port": int(port)}
+    return {"network.peer.address": peer}  # the path of a Unix socket
