@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "makers": {"forking", "core", "wire"},
     "http": {"forking", "core", "wire", "makers"},
     "integrations": {"forking", "core", "wire", "makers", "http"},
-    "testing": {"forking", "core", "wire", "makers"},
+    "testing": {"forking", "core", "wire", "makers", "http"},
     "__main__": {"testing"},
 }
 
