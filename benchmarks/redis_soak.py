@@ -11,7 +11,6 @@ import logging
 import random
 import resource
 import sys
-import time
 from collections import Counter
 
 import gevent
@@ -140,9 +139,8 @@ def main():
         pool = ConnectionPool(host=proxy.host, port=proxy.port, **limits)
         soak = Soak(redis.Redis(connection_pool=pool), proxy, options.seed)
         jobs = [gevent.spawn(soak.call_in_bursts, options.rate), gevent.spawn(soak.cause_faults)]
-        end = time.monotonic() + options.seconds
-        while (left := end - time.monotonic()) > 0:
-            gevent.joinall(jobs, timeout=min(left, 60), raise_error=True)
+        for _ in range(10):
+            gevent.joinall(jobs, timeout=options.seconds / 10, raise_error=True)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
             print(f"{dict(soak.outcomes)}, peak memory {peak} MiB", flush=True)
         gevent.killall(jobs)

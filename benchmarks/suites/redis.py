@@ -97,8 +97,15 @@ def race(admin, work, operation, clients, greenlets, total, target):
         return count
 
     peers = {name: partial(batch, name) for name in clients if name != OURS}
-    against = STOCK if STOCK in peers else None
-    row = compare(work, partial(batch, OURS), peers, target=target, against=against, rounds=5)
+    row = compare(
+        work,
+        partial(batch, OURS),
+        peers,
+        target=target,
+        against=STOCK,
+        rounds=5,
+        headline=target > 1,
+    )
     if row is not None:
         yield row
         costs = {name: statistics.median(taken[1:]) for name, taken in server_costs.items()}
