@@ -95,7 +95,9 @@ class Call(Trip):
                     message = f"more than max_redirects, {settings._max_redirects}"
                     raise TooManyRedirects(message, request.origin.key, "redirect")
                 before, request = request, redirected(request, response, location, settings._scope)
-                self._cookie_state().follow(before, request, response._reply.values("set-cookie"))
+                if self._cookies is not None or request.origin is not before.origin:
+                    set_cookies = response._reply.values("set-cookie")
+                    self._cookie_state().follow(before, request, set_cookies)
                 self.fresh = False
                 response = self.send(request)
         except RequestError as error:

@@ -44,7 +44,8 @@ def redirected(request: Request, response: Response, location: str, scope: Scope
 
 
 def _resolve(answered: Request, location: str) -> tuple[Origin, str]:
-    location = _escape_high_bytes(lambda m: quote(m[0], encoding="latin-1"), location)
+    if not location.isascii():
+        location = _escape_high_bytes(lambda m: quote(m[0], encoding="latin-1"), location)
     try:
         if location[0] == "/" and location[:2] != "//":
             return answered.origin, encode_target(location)
