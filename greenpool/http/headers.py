@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from urllib3 import HTTPHeaderDict
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 HeaderValues = Mapping[str, Any] | Iterable[tuple[str, Any]]
 #: Each header's text as it is sent, by its name in lower case.
 Lines = dict[str, str]
+
+_T = TypeVar("_T")
 
 
 @lru_cache(maxsize=1024)
@@ -128,7 +130,11 @@ class ResponseHeaders(MutableMapping[str, str]):
             return self._reply.values(name.lower())
         return self._parsed.getlist(name)
 
-    def get(self, name: str, default: Any = None) -> Any:
+    @overload
+    def get(self, name: str, /) -> str | None: ...
+    @overload
+    def get(self, name: str, /, default: str | _T) -> str | _T: ...
+    def get(self, name: str, /, default: Any = None) -> Any:
         if self._parsed is not None:
             return self._parsed.get(name, default)
         value = self._reply.value(name.lower())

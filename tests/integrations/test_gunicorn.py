@@ -1,4 +1,4 @@
-"""examples/gunicorn_app.py under real gunicorn, with two workers."""
+"""examples/gunicorn_app.py under real gunicorn with two workers, and under its own tests."""
 
 import itertools
 import os
@@ -13,9 +13,9 @@ from gevent.event import Event
 from gevent.pool import Group
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.recorder import Recorder, echo
+from tests.recorder import Recorder, echo, reply
 from tests.servers.gunicorn import Gunicorn
-from tests.support import eventually
+from tests.support import ROOT, eventually, run_python
 
 MAX_SIZE = 4
 POOLS = ("new", "legacy")
@@ -62,6 +62,9 @@ class Upstream(Recorder):
 
     def _echo(self, request):
         path = request.split()[1].decode()
+        if path == "/token":
+            return reply(b'{"access_token": "t"}', b"Connection: close")
+        assert (b"Bearer t" in request) == path.startswith("/new/")
         worker = int(re.search(rb"X-Worker: (\d+)", request)[1])
         self.paths[path] += 1
         self.by_worker[worker, path.split("/")[1]].add(self.requests[-1][0])
@@ -179,3 +182,9 @@ def test_two_workers_serve_through_a_reload_and_a_stop(flags):
     assert max(map(len, upstream.by_worker.values())) == MAX_SIZE
     owners = Counter(number for numbers in upstream.by_worker.values() for number in numbers)
     assert set(owners.values()) == {1}, "two workers used one connection"
+
+
+def test_the_examples_own_tests_pass():
+    """In a process of their own, because importing the app patches urllib3."""
+    source = "import pytest, sys; sys.exit(pytest.main(['-p', 'no:cacheprovider', sys.argv[1]]))"
+    assert "3 passed" in run_python(source, ROOT / "examples" / "test_gunicorn_app.py")
