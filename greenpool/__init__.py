@@ -14,8 +14,10 @@ from greenpool.core.errors import (
     PoolClosed,
     PoolError,
     PoolFull,
+    UncommittedWrites,
 )
 from greenpool.core.events import Event, EventSource
+from greenpool.core.group import PoolGroup
 from greenpool.core.options import PoolOptions
 from greenpool.core.router import ConnectionPool
 from greenpool.core.state import ConnectionState, State
@@ -49,10 +51,12 @@ __all__ = [
     "PoolClosed",
     "PoolError",
     "PoolFull",
+    "PoolGroup",
     "PoolOptions",
     "State",
     "Stats",
     "Token",
     "URIPool",
+    "UncommittedWrites",
     "patch_urllib3",
 ]

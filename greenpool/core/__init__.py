@@ -1,5 +1,6 @@
 """The pool itself. It knows nothing of sockets or protocols.
 
-Bookkeeping never yields, so it needs no lock on one hub and no kill can land inside it. The few
-functions that may yield say so, and leave every invariant true before they do.
+All bookkeeping is done under one lock, ``hubs.lock``, and never yields, so no kill and no other
+thread can land inside it. The few functions that may yield say so. They do not hold the lock when
+they do, and they leave every invariant true first.
 """

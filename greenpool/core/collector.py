@@ -38,8 +38,14 @@ class Searcher:
 
     _not_before = -math.inf
 
-    def look_for_dropped_tokens(self) -> None:
+    def look_for_dropped_tokens(self) -> bool:
+        """False: not now."""
         started = monotonic()
-        if gc.isenabled() and started >= self._not_before:
-            gc.collect()
-            self._not_before = started + max((monotonic() - started) * 100, 1.0)
+        if not gc.isenabled() or started < self._not_before:
+            return False
+        gc.collect()
+        self._not_before = started + max((monotonic() - started) * 100, 1.0)
+        return True
+
+
+searcher = Searcher()

@@ -24,6 +24,12 @@ class Connection(Generic[RawT]):
     #: It was made unconnected, for its first borrower to connect. Until then it is neither
     #: counted as created or closed, nor reported to the listener.
     deferred: bool = False
+    #: While it is idle, it may go to another native thread. The pool then calls :meth:`move`.
+    movable: bool = False
+    #: While this is false, the next borrower must call :meth:`get_ready` first.
+    ready: bool = True
+    #: Closing must wait for work that a borrower abandoned, so it is done in the background.
+    slow_close: bool = False
 
     _on_change: Callable[[], None] | None = None
 
@@ -34,6 +40,13 @@ class Connection(Generic[RawT]):
     def close(self) -> None:
         """Close it. Called at most once, never during a loan, perhaps from another thread."""
         raise NotImplementedError(f"{type(self).__name__} does not define close()")
+
+    def move(self) -> None:
+        """Bind it to this thread's hub. The last one may be running, or gone. Never yields."""
+
+    def get_ready(self) -> bool:
+        """Finish what ``reset`` began without waiting. False retires it. May yield."""
+        return True
 
     def lend(self) -> RawT:
         """Begin a loan and return its raw object. Never yields."""
@@ -65,7 +78,8 @@ class ConnectionMaker(Protocol[RawT]):
     """Makes connections. It may also have:
 
     - ``origin(uri) -> str``, which checks a URI and gives the key that it is pooled under;
-    - ``multiplexed = True``, if one connection is likely to serve many borrowers.
+    - ``multiplexed = True``, if one connection is likely to serve many borrowers;
+    - ``deferred = True``, if it does no I/O and leaves the connecting to the first borrower.
     """
 
     def make_connection(self, uri: str) -> Connection[RawT]:
@@ -96,5 +110,14 @@ def address_of(connection: Connection[RawT]) -> str | None:
     """Return ``local_address``, which as a property may fail once the connection is dead."""
     try:
         return connection.local_address
+    except Exception:
+        return None
+
+
+def descriptor_of(connection: Connection[RawT]) -> int | None:
+    """Return ``fileno()``, which may fail or be negative once the connection is dead."""
+    try:
+        descriptor = connection.fileno()
+        return descriptor if descriptor is not None and descriptor >= 0 else None
     except Exception:
         return None

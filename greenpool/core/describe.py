@@ -4,70 +4,62 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from greenpool.core.connect_policy import Attempt
 from greenpool.core.connection import address_of
+from greenpool.core.loans import Loans
 from greenpool.core.redact import printable
-
-if TYPE_CHECKING:
-    from greenpool.core.commons import Commons
-    from greenpool.core.token import Loan
+from greenpool.core.state import ConnectionState
+from greenpool.core.stats import Stats
+from greenpool.core.token import Loan
+from greenpool.core.waiters import WaitQueue
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = f"{os.sep}site-packages{os.sep}"
 
 
-def outlook(commons: Commons[Any]) -> str:
-    """Return what an error should say about the pool: its counts, and the likely causes."""
-    parts = [_counts(commons)]
-    # Each hub's loans are in order, so only the first of each is looked at.
-    firsts = (part.loans.oldest() for part in commons.parts)
-    oldest = min(filter(None, firsts), key=lambda loan: loan.since, default=None)
-    if oldest is not None:
-        parts.append(f"oldest loan: {_loan(oldest)}")
-    if commons.last_connect_error:
-        parts.append(f"last connect error: {commons.last_connect_error}")
-    return f"({'; '.join(parts)})"
-
-
-def describe(commons: Commons[Any]) -> str:
-    """Return a picture of the pool: every connection, loan, connect and the queue."""
-    now = monotonic()
-    lines = [f"{commons.label}: {'closed, ' if commons.closed else ''}{_counts(commons)}"]
-    for part in commons.parts:
-        loans = defaultdict(list)
-        for loan, state in part.loans.current():
-            loans[state].append(loan)
-        for state in list(part.states):
-            address = address_of(state.connection)
-            lines.append(
-                f"  {state.state.name}, age {now - state.created_at:.1f} s"
-                + (f", local address {address}" if address else "")
-                + ("" if state.borrowers else f", idle for {now - state.idle_since:.1f} s")
-                + (f", retired: {state.reason}" if state.reason else "")
-            )
-            lines += (f"    {_loan(loan)}" for loan in loans[state])
-        lines += (
-            f"  connecting for {now - a.started:.1f} s" for a in list(part.connector.attempts)
-        )
-        if waiters := list(part.queue.waiters):
-            lines.append(
-                f"  queue: {len(waiters)} waiting, the oldest for {now - waiters[0].since:.1f} s"
-            )
-    if late := len(commons.leak_set.attempts):
-        lines.append(f"  late connects still running: {late}")
-    if commons.last_connect_error:
-        lines.append(f"  last connect error: {commons.last_connect_error}")
-    return "\n".join(lines)
-
-
-def _counts(commons: Commons[Any]) -> str:
-    stats = commons.stats()
+def counts(stats: Stats, max_size: float) -> str:
     return (
-        f"size {stats.size}/{commons.slots.size}, idle {stats.idle}, borrowed {stats.borrowed},"
+        f"size {stats.size}/{max_size}, idle {stats.idle}, borrowed {stats.borrowed},"
         f" waiting {stats.waiting}, connecting {stats.connecting}"
     )
+
+
+def likely_causes(oldest: Loan | None, last_connect_error: str | None) -> Iterator[str]:
+    if oldest is not None:
+        yield f"oldest loan: {_loan(oldest)}"
+    if last_connect_error:
+        yield f"last connect error: {last_connect_error}"
+
+
+def connection_lines(states: Iterable[ConnectionState[Any]], loans: Loans[Any]) -> Iterator[str]:
+    now = monotonic()
+    loans_of = defaultdict(list)
+    for loan, state in loans.current():
+        loans_of[state].append(loan)
+    for state in states:
+        address = address_of(state.connection)
+        yield (
+            f"{state.state.name}, age {now - state.created_at:.1f} s"
+            + (f", local address {address}" if address else "")
+            + ("" if state.borrowers else f", idle for {now - state.idle_since:.1f} s")
+            + (f", retired: {state.reason}" if state.reason else "")
+        )
+        yield from (f"  {_loan(loan)}" for loan in loans_of[state])
+
+
+def waiting_lines(attempts: Iterable[Attempt], queue: WaitQueue, late: int) -> Iterator[str]:
+    now = monotonic()
+    yield from (f"connecting for {now - attempt.started:.1f} s" for attempt in attempts)
+    if queue.count:
+        yield f"queue: {queue.count} waiting, the oldest for {now - queue.oldest.since:.1f} s"
+    if queue.passed_over:
+        yield f"overloaded: {len(queue.passed_over)} passed over, as unlikely to finish in time"
+    if late:
+        yield f"late connects still running: {late}"
 
 
 def _loan(loan: Loan) -> str:

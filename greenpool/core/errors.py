@@ -27,3 +27,10 @@ class ConnectTimeout(ConnectError, TimeoutError):
 
 class InvalidToken(PoolError, ValueError):
     """A token was given to the wrong pool, or used after it was restored."""
+
+
+class UncommittedWrites(PoolError):
+    """A loan ended normally with writes that were not committed, so they were rolled back.
+
+    A connection's ``reset`` raises it once the connection is clean and can be lent again.
+    """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from time import monotonic
@@ -13,9 +14,20 @@ from weakref import ref
 import gevent
 from gevent.monkey import get_original
 
+from greenpool.core.threads import thread_of
+
 #: A lock between native threads, patched or not. Nothing yields while it holds one. It is
 #: reentrant because a finalizer or signal handler can run anywhere.
 native_lock: Callable[[], AbstractContextManager[bool]] = get_original("_thread", "RLock")
+
+#: Guards the bookkeeping of every pool. Python runs one thread at a time anyway, and with a single
+#: lock there is no order of locks to get wrong.
+lock: Any = native_lock()
+
+if hasattr(os, "register_at_fork"):  # so that a child finds no other thread's work half done
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 #: Stands in for ``math.inf`` where an event loop needs a number: about three years.
 FOREVER = 1e8
@@ -37,6 +49,22 @@ def post(hub: Any, callback: Callable[..., object], *args: object) -> None:
         pass
 
 
+def call_soon(hub: Any, callback: Callable[..., object], *args: object) -> None:
+    """Do as ``post`` does, but more cheaply if ``hub`` is this thread's."""
+    if hub is gevent.get_hub():
+        hub.loop.run_callback(callback, *args)
+    else:
+        post(hub, callback, *args)
+
+
+def spawn(function: Callable[..., object], *args: object) -> Any:
+    """Start a background greenlet, which gets a moment to finish if its thread ends first."""
+    greenlet = gevent.spawn_raw(function, *args)
+    if thread := thread_of(greenlet.parent):
+        thread.greenlets.add(greenlet)
+    return greenlet
+
+
 def has_ended(hub: Any) -> bool:
     """Say whether ``hub`` will never run again. Its parent is its thread's main greenlet."""
     return bool(hub.loop is None or hub.dead or hub.parent.dead)
@@ -45,7 +73,7 @@ def has_ended(hub: Any) -> bool:
 def log_soon(logger: logging.Logger, level: int, message: str, *args: object) -> None:
     """Log from bookkeeping or from the hub, where a handler must not be allowed to yield."""
     if logger.isEnabledFor(level):
-        gevent.spawn_raw(logger.log, level, message, *args)
+        spawn(logger.log, level, message, *args)
 
 
 def time_limit(seconds: float) -> gevent.Timeout:

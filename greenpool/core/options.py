@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from typing import Any, TypedDict
 
@@ -26,6 +26,7 @@ class PoolOptions(TypedDict, total=False):
     name: str | None
     hold_warning: float | None
     listener: Callable[[Event], object] | None
+    load_test: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,7 @@ class Options:
     name: str | None = None
     hold_warning: float = math.inf
     listener: Callable[[Event], object] | None = None
+    load_test: bool = False
 
     def __post_init__(self) -> None:
         check_count("max_size", self.max_size, least=1)
@@ -59,10 +61,15 @@ class Options:
             raise TypeError(f"name must be a string, not {self.name!r}")
         if self.listener is not None and not callable(self.listener):
             raise TypeError(f"listener must be callable, not {self.listener!r}")
+        if not isinstance(self.load_test, bool):
+            raise TypeError(f"load_test must be True or False, not {self.load_test!r}")
 
     @classmethod
-    def parse(cls, given: PoolOptions) -> Options:
-        """Check keyword options. ``None`` is accepted where the default is "off"."""
+    def parse(cls, given: PoolOptions, base: Options | None = None) -> Options:
+        """Check keyword options, and lay them over ``base`` or the defaults.
+
+        ``None`` is accepted where the default is "off".
+        """
         settings: dict[str, Any] = {}
         for name, value in given.items():
             if name not in _DEFAULTS:
@@ -70,9 +77,10 @@ class Options:
                     f"; did you mean {m!r}?" for m in get_close_matches(name, _DEFAULTS, 1)
                 )
                 raise TypeError(f"unknown pool option {name!r}{hint}")
-            if value is not None or _DEFAULTS[name] != math.inf:
-                settings[name] = value
-        return cls(**settings)
+            settings[name] = math.inf if value is None and _DEFAULTS[name] == math.inf else value
+        if base is None:
+            return cls(**settings)
+        return replace(base, **settings) if settings else base
 
 
 _DEFAULTS = {field.name: field.default for field in fields(Options)}

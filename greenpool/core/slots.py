@@ -2,74 +2,67 @@
 
 from __future__ import annotations
 
-import math
+from typing import Any, Protocol
 
 from gevent.lock import Semaphore
-
-from greenpool.core.hubs import native_lock
 
 #: The semaphore counts in a C int, which must leave room for the slots that are held.
 _SEMAPHORE_LIMIT = 2**30
 
 
+class Holder(Protocol):
+    """A connect or a connection."""
+
+    hub: Any
+
+
 class Slots:
     """A gevent semaphore that knows its holders, so that no slot can be released twice.
 
-    Nobody ever blocks on it: it would let a releaser barge past those who wait. Safe from any
-    thread.
+    Nobody ever blocks on it: it would let a releaser barge past those who wait.
     """
 
     def __init__(self, size: float) -> None:
-        self._lock = native_lock()
-        #: Each holder, and the time by which its own hub should have finished with the slot.
-        self._holders: dict[object, float] = {}
-        #: Holders that are retired, and will release their slots without being asked.
-        self._leaving: dict[object, None] = {}
+        self._holders: set[Holder] = set()
+        #: Those that are being pinged or closed, and when their hubs should have done with that.
+        self.due: dict[Holder, float] = {}
         self.resize(size)
 
     def resize(self, size: float) -> None:
         """Change the cap. Slots held beyond it are a debt, which releases repay first."""
-        with self._lock:
-            self.size = size
-            self._semaphore = Semaphore(int(min(max(self.free, 0), _SEMAPHORE_LIMIT)))
+        self.size = size
+        self.free = size - len(self._holders)
+        self._semaphore = Semaphore(int(min(max(self.free, 0), _SEMAPHORE_LIMIT)))
 
-    @property
-    def free(self) -> float:
-        return self.size - len(self._holders)
+    def take(self, holder: Holder) -> bool:
+        taken = bool(self._semaphore.acquire(blocking=False))
+        if taken:
+            self._holders.add(holder)
+            self.free -= 1
+        return taken
 
-    @property
-    def surplus(self) -> float:
-        """How many more connections must be retired to come down to the cap."""
-        return -self.free - len(self._leaving)
+    def transfer(self, holder: Holder, heir: Holder) -> None:
+        self._holders.remove(holder)
+        self._holders.add(heir)
 
-    def take(self, holder: object, due: float) -> bool:
-        with self._lock:
-            taken = bool(self._semaphore.acquire(blocking=False))
-            if taken:
-                self._holders[holder] = due
-            return taken
+    def expect_by(self, holder: Holder, moment: float) -> None:
+        if holder in self._holders:
+            self.due[holder] = moment
 
-    def transfer(self, holder: object, heir: object, due: float = math.inf) -> bool:
-        """Pass a slot on. False means that ``holder`` had lost it."""
-        with self._lock:
-            held = self._holders.pop(holder, None) is not None
-            if held:
-                self._holders[heir] = due
-            return held
+    def keep(self, holder: Holder) -> bool:
+        """Undo ``expect_by``. False: it was overdue, and has lost its slot."""
+        return self.due.pop(holder, None) is not None
 
-    def mark_leaving(self, holder: object) -> None:
-        with self._lock:
-            if holder in self._holders:
-                self._leaving[holder] = None
-
-    def release(self, holder: object) -> None:
-        with self._lock:
-            self._leaving.pop(holder, None)
-            if self._holders.pop(holder, None) is not None and self.free > 0:
+    def release(self, holder: Holder) -> None:
+        if holder in self._holders:
+            self._holders.remove(holder)
+            self.due.pop(holder, None)
+            self.free += 1
+            if self.free > 0:
                 self._semaphore.release()
 
-    def release_overdue(self, now: float) -> None:
-        """Take back slots whose hubs have stopped running, and so cannot enforce a timeout."""
-        with self._lock:
-            for holder in [holder for holder, due in self._holders.items() if due < now]:
+    def release_overdue(self, moment: float, running: object) -> None:
+        """Take back the slots of hubs that have stopped, and so cannot enforce a timeout."""
+        for holder, due in list(self.due.items()):
+            if due < moment and holder.hub is not running:
                 self.release(holder)

@@ -9,16 +9,15 @@
           CLOSED
 
 Retiring a connection is expiring it early, so the pool has one way out and it passes through
-"not borrowed".
+"not borrowed". ``MOVES`` has every legal move, and any other is a ``KeyError``.
 """
 
 from __future__ import annotations
 
 import enum
-import math
 import random
 from time import monotonic
-from typing import Generic
+from typing import Any, Generic
 
 from greenpool.core.connection import Connection, RawT, address_of
 
@@ -35,51 +34,110 @@ class State(enum.Enum):
     BORROWED_EXPIRED = enum.auto()
     CLOSED = enum.auto()
 
+    __hash__ = object.__hash__  # an enum's own is written in Python, and each loan needs two
 
-_OPEN_STATES = {  # by (borrowed, expired)
-    (False, False): State.NOT_BORROWED_VALID,
-    (True, False): State.BORROWED_VALID,
-    (False, True): State.NOT_BORROWED_EXPIRED,
-    (True, True): State.BORROWED_EXPIRED,
+
+MOVES = {
+    "borrow": {
+        State.NOT_BORROWED_VALID: State.BORROWED_VALID,
+        State.BORROWED_VALID: State.BORROWED_VALID,
+    },
+    "last restore": {
+        State.BORROWED_VALID: State.NOT_BORROWED_VALID,
+        State.BORROWED_EXPIRED: State.NOT_BORROWED_EXPIRED,
+    },
+    "expire": {
+        State.NOT_BORROWED_VALID: State.NOT_BORROWED_EXPIRED,
+        State.BORROWED_VALID: State.BORROWED_EXPIRED,
+    },
+    "close": {
+        State.NOT_BORROWED_EXPIRED: State.CLOSED,
+    },
 }
 
 
+class Reason(enum.Enum):
+    """Why a connection is retired. Events and logs show the value."""
+
+    MAX_LIFETIME = "max_lifetime"
+    IDLE_TIMEOUT = "idle_timeout"
+    DEAD = "dead"
+    DRAINING = "draining"
+    INTERRUPTED = "interrupted"
+    NOT_REUSABLE = "not reusable"
+    DISCARDED = "discarded"
+    RETIRE_ALL = "retire_all"
+    RESIZE = "resize"
+    POOL_CLOSED = "pool closed"
+    POOL_COLLECTED = "pool collected"
+    INHERITED = "inherited"
+    FRESH_WANTED = "a new connection was asked for"
+    TOKEN_DROPPED = "token dropped"
+    DESCRIPTORS_SHORT = "descriptors were short"
+    OTHER_THREAD = "needed by another thread"
+    RESTORED_ELSEWHERE = "restored on another thread"
+    THREAD_ENDED = "its thread ended"
+    MAX_BORROWERS_FAILED = "max_borrowers failed"
+    MOVE_FAILED = "move() failed"
+    GET_READY_FAILED = "get_ready() failed"
+    IS_OPEN_FAILED = "is_open() failed"
+    LEND_FAILED = "lend() failed"
+    RESET_FAILED = "reset() failed"
+    PING_FAILED = "ping() failed"
+
+
 class ConnectionState(Generic[RawT]):
-    """A pool's record of one connection. Only the pool changes it."""
+    """A pool's record of one connection. Only the pool's inventory changes it."""
 
     __slots__ = (
         "__weakref__",
         "borrowers",
-        "closed",
         "connection",
         "created_at",
         "expires_at",
+        "hub",
         "idle_since",
+        "moved",
         "multiplexed",
         "pinged_at",
         "reason",
+        "stage",
     )
 
-    def __init__(self, connection: Connection[RawT], max_lifetime: float) -> None:
+    def __init__(self, connection: Connection[RawT], hub: Any, now: float, lifetime: float) -> None:
         self.connection = connection
-        self.created_at = self.idle_since = self.pinged_at = monotonic()
-        # Connections made together must not all expire together.
-        self.expires_at = self.created_at + max_lifetime * jitter(0.9, 1.0)
-        #: Tokens out, plus grants to waiters that have yet to wake, plus a ping in flight.
+        #: Its state as of its last move.
+        self.stage = State.NOT_BORROWED_VALID
+        #: Loans that are out, or a ping in flight. It is zero unless the state is "borrowed".
         self.borrowers = 0
-        self.multiplexed = bool(connection.multiplexed)
-        self.closed = False
-        #: Why it was retired. The first reason stands.
+        #: Why it was retired. It is set exactly when the state becomes "expired".
         self.reason: str | None = None
+        #: The hub that has it or had it last, and whether ``move()`` is still owed for that.
+        self.hub = hub
+        self.moved = False
+        self.multiplexed = bool(connection.multiplexed)
+        self.created_at = self.idle_since = self.pinged_at = now
+        # Connections made together must not all expire together.
+        self.expires_at = now + lifetime * jitter(0.9, 1.0)
 
-    def expire(self, reason: str) -> None:
-        """Stop it being lent. Safe from any thread."""
-        self.reason = self.reason or reason
-        self.expires_at = -math.inf
+    def can_serve(self, hub: object) -> bool:
+        """Say whether a borrower on ``hub`` could have it. One that is in use never moves."""
+        return self.hub is hub or (self.connection.movable and not self.borrowers)
+
+    def finish_move(self) -> None:
+        """Pay the ``move()`` that is owed. Only the thread that now has it may call this."""
+        if self.moved:
+            self.moved = False
+            self.connection.move()
 
     def is_new_since(self, moment: float) -> bool:
         """Say whether it was made after ``moment`` (monotonic), and no loan of it has ended."""
         return self.idle_since == self.created_at >= moment
+
+    @property
+    def state(self) -> State:
+        """Its state now. It has expired once its time is up, even before the pool has looked."""
+        return MOVES["expire"].get(self.stage, self.stage) if self.expired else self.stage
 
     @property
     def borrowed(self) -> bool:
@@ -87,15 +145,15 @@ class ConnectionState(Generic[RawT]):
 
     @property
     def expired(self) -> bool:
-        return monotonic() >= self.expires_at
+        return self.reason is not None or monotonic() >= self.expires_at
+
+    @property
+    def closed(self) -> bool:
+        return self.stage is State.CLOSED
 
     @property
     def borrowable(self) -> bool:
-        return not (self.closed or self.expired) and self.borrowers < self.connection.max_borrowers
-
-    @property
-    def state(self) -> State:
-        return State.CLOSED if self.closed else _OPEN_STATES[self.borrowed, self.expired]
+        return not self.expired and self.borrowers < self.connection.max_borrowers
 
     def __repr__(self) -> str:
         address = address_of(self.connection)

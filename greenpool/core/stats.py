@@ -2,14 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
-
-from greenpool.core.hubs import native_lock
-
-if TYPE_CHECKING:
-    from greenpool.core.local_pool import LocalPool
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,43 +22,16 @@ class Stats:
     borrow_timeouts: int = 0
     late_closed: int = 0
     reclaimed: int = 0
+    passed_over: int = 0
 
 
-_ZEROS = {field.name: 0 for field in fields(Stats)}
+#: Some of the fields of ``Stats``, by name.
+Figures = dict[str, int]
 
 
-class Counters:
-    """Totals for one pool, which also feed its router's so that those outlive it."""
-
-    def __init__(self, parent: Counters | None = None) -> None:
-        self.parent = parent
-        self.reset()
-
-    def reset(self) -> None:
-        self._totals: dict[str, int] = {}
-        self._lock = native_lock()
-
-    def add(self, name: str, amount: int = 1) -> None:
-        with self._lock:
-            self._totals[name] = self._totals.get(name, 0) + amount
-        if self.parent is not None:
-            self.parent.add(name, amount)
-
-    def collect_borrows(self, local: LocalPool[Any]) -> int:
-        """Take over the borrows that a hub has been counting without a lock, and return them."""
-        with (self.parent or self)._lock, self._lock:
-            borrows, local.loans.count = local.loans.count, 0
-            self.add("borrows", borrows)
-        return borrows
-
-    def snapshot(self, parts: Iterable[LocalPool[Any]]) -> Stats:
-        with self._lock:
-            figures = _ZEROS | self._totals
-            for local in parts:
-                figures["size"] += len(local.states)
-                figures["idle"] += len(local.idle) + len(local.housekeeper.pinging)
-                figures["borrowed"] += len(local.loans.out)
-                figures["waiting"] += len(local.queue.waiters)
-                figures["connecting"] += len(local.connector.attempts)
-                figures["borrows"] += local.loans.count
-        return Stats(**figures)
+def add_up(*parts: Figures) -> Stats:
+    total: Figures = {}
+    for part in parts:
+        for name, amount in part.items():
+            total[name] = total.get(name, 0) + amount
+    return Stats(**total)

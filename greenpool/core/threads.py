@@ -1,138 +1,116 @@
-"""Sharing one pool's slots between the hubs of several native threads.
+"""Cleaning up after a native thread.
 
-A connection never moves between hubs; its slot does. Any hub may stop running at any time, so
-a hub in need relies on no other: it asks, but it also closes what the others are not using and
-takes back slots that they have held for too long.
+gevent gives a hub to each thread that waits for anything, and keeps its descriptors and memory
+when the thread ends. A server that starts a thread for each request would soon have none left.
 """
 
 from __future__ import annotations
 
+import sys
 from time import monotonic
-from typing import TYPE_CHECKING, Generic
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import gevent
+from gevent.hub import set_hub  # type: ignore[attr-defined]
+from gevent.monkey import get_original
 
-from greenpool.core.connection import RawT
-from greenpool.core.hubs import Alarm, has_ended, post, weakly
+_native_ident = get_original("_thread", "get_ident")
 
-if TYPE_CHECKING:
-    from greenpool.core.local_pool import LocalPool
-
-#: How often a hub in need looks again, and how long it stays in line without doing so.
-POLL = 0.02
-SILENCE = 0.5
-#: How long a connection must have been idle before a hub that has others may take its slot.
-UNUSED = 0.1
-
-MAKING_WAY = "needed by another thread"
-THREAD_ENDED = "its thread ended"
+#: How long an ending thread lets the pools' greenlets finish, and then lets them be killed.
+TIME_TO_FINISH = 0.5
+TIME_TO_DIE = 0.1
 
 
-class Neighbours(Generic[RawT]):
-    """One hub's dealings with the others. With only one hub, it passes straight through."""
+class ThreadEnded(gevent.GreenletExit):
+    """Thrown into a greenlet whose hub will not run again."""
 
-    def __init__(self, local: LocalPool[RawT]) -> None:
-        self._local = local
-        self._commons = local.commons
-        self._alarm: Alarm | None = None
-        self._scavenging = False
 
-    def take_slot(self, holder: object, due: float) -> bool:
-        """Take a slot for a connect, or else get in line for one."""
-        local, commons = self._local, self._commons
-        if len(commons.parts) == 1:
-            return commons.slots.take(holder, due)
-        if not local.queue.waiters:
-            return not commons.hungry and commons.slots.take(holder, due)
-        commons.hungry[local] = monotonic()
-        if self._neediest() is local and commons.slots.take(holder, due):
-            self.stop_asking()
-            return True
-        for other in self._others():
-            other.pressed = True
-        self._alarm = self._alarm or Alarm(local.hub, local.serve)
-        self._alarm.ring_within(POLL)
-        if not self._scavenging:
-            self._scavenging = True
-            commons.spawn(self._scavenge)
-        return False
+class HubUser(Protocol):
+    def leave_hub(self, hub: Any, *, for_good: bool) -> None:
+        """Wind up what needs ``hub``, which runs a little longer unless ``for_good``."""
 
-    def stop_asking(self) -> None:
-        if self._commons.hungry.pop(self._local, None) and self._commons.slots.free > 0:
-            self._nudge_neediest()
 
-    def need_a_slot(self) -> bool:
-        """Say whether a connection that has just been restored should make way."""
-        other = self._neediest()
-        return (
-            other is not None
-            and other is not self._local
-            and self._commons.slots.free <= 0
-            and _outranks(other, self._local)
-        )
+class Thread:
+    """What has to be wound up when one native thread ends."""
 
-    def announce_free_slot(self) -> None:
-        """Let this hub, or a needier one, use a slot that was released. Safe from any thread."""
-        self._nudge_neediest()
-        if self._local.hub is gevent.get_hub():
-            self._local.connector.grow()
+    def __init__(self, hub: Any) -> None:
+        self.hub = hub
+        self.users: WeakSet[HubUser] = WeakSet()
+        #: Greenlets that get a moment to finish.
+        self.greenlets: WeakSet[Any] = WeakSet()
+        self._ident = _native_ident()
 
-    def bury_the_dead(self) -> None:
-        """Close what was left behind by threads that have ended."""
-        for other in self._others():
-            if has_ended(other.hub):
-                self._commons.spawn(self.bury, other)
+    def stop(self, greenlet: Any) -> None:
+        """Have a greenlet killed before the hub goes."""
+        self.greenlets.add(greenlet)
+        gevent.get_hub().loop.run_callback(lambda: greenlet and greenlet.throw(ThreadEnded))
 
-    def bury(self, other: LocalPool[RawT]) -> None:
-        """End what a dead hub never will. Its tokens may live on elsewhere. May yield."""
-        commons = self._commons
-        while other.close_unused(THREAD_ENDED):
-            pass
-        for state in list(other.housekeeper.pinging):
-            state.expire(THREAD_ENDED)
-            other.remove(state)
-        for holder in (*other.connector.attempts, *other.closing):
-            commons.slots.release(holder)
-        other.connector.attempts.clear()
-        other.closing.clear()
-        other.sharing.clear()
-        commons.leak_set.forget_hub(other.hub)
-        if not other.states:
-            commons.forget(other)
-        self.announce_free_slot()
-
-    def _scavenge(self) -> None:
-        """Free one slot without the help of the hub that holds it. May yield."""
-        local, slots = self._local, self._commons.slots
+    def end(self) -> None:
+        """Run the hub one last time, and destroy it. Yields."""
+        hub = self.hub
+        # A fork and the interpreter's exit also drop other threads' markers.
+        if hub is None or self._ident != _native_ident() or sys.is_finalizing():
+            return
+        if hub.loop is None:  # gevent's own workers destroy theirs, and leave nothing to wait for
+            self.greenlets.clear()
+        else:
+            set_hub(hub)
         try:
-            now = monotonic()
-            slots.release_overdue(now - SILENCE)
-            for other in self._others():
-                if slots.free > 0 or not local.queue.waiters or self._commons.inherited:
-                    break
-                spare_since = now if _outranks(local, other) else now - UNUSED
-                other.close_unused(MAKING_WAY, spare_since)
+            for user in list(self.users):
+                user.leave_hub(hub, for_good=False)
+            self._wait(TIME_TO_FINISH)
+            for greenlet in list(self.greenlets):
+                self.stop(greenlet)
+            for user in list(self.users):
+                user.leave_hub(hub, for_good=True)
+            self._wait(TIME_TO_DIE)
         finally:
-            self._scavenging = False
+            del _threads[self.hub]
+            hub, self.hub = gevent.get_hub(), None
+            hub.destroy(destroy_loop=True)
+            if not hub.dead:  # it is left in the middle of a call, and so would never be freed
+                hub.throw()
 
-    def _others(self) -> list[LocalPool[RawT]]:
-        return [part for part in self._commons.parts if part is not self._local]
-
-    def _neediest(self) -> LocalPool[RawT] | None:
-        """Return the hub in line with the fewest slots, and of those the one longest in line."""
-        recently = monotonic() - SILENCE
-        line = [part for part, seen in self._commons.hungry.copy().items() if seen > recently]
-        return min(line, key=_share, default=None)
-
-    def _nudge_neediest(self) -> None:
-        if self._commons.hungry and (other := self._neediest()) is not None:
-            post(other.hub, weakly(other.serve))
+    def _wait(self, seconds: float) -> None:
+        deadline = monotonic() + seconds
+        pause = 0.0
+        while not all(greenlet.dead for greenlet in self.greenlets) and monotonic() < deadline:
+            gevent.sleep(pause)
+            pause = 0.001
 
 
-def _share(part: LocalPool[RawT]) -> int:
-    return len(part.states) - len(part.doomed) + len(part.connector.attempts)
+class _Marker:
+    """Ends its thread when it is dropped."""
+
+    def __init__(self, thread: Thread) -> None:
+        self.thread = thread
+
+    def __del__(self) -> None:
+        self.thread.end()
 
 
-def _outranks(needy: LocalPool[RawT], holder: LocalPool[RawT]) -> bool:
-    """A slot moves only to end starvation or to even things out, since each move reconnects."""
-    return _share(needy) == 0 or _share(needy) + 1 < _share(holder)
+_threads: dict[Any, Thread] = {}
+_local = get_original("_thread", "_local")()
+
+
+def thread_of(hub: Any) -> Thread | None:
+    """Return the record of this thread, whose hub is ``hub``. The main thread has none."""
+    if hub in _threads or hub.main_hub:
+        return _threads.get(hub)
+    if hasattr(_local, "marker"):  # the thread has replaced its hub
+        thread: Thread = _local.marker.thread
+        _threads.pop(thread.hub, None)
+        thread.hub = hub
+    else:
+        thread = Thread(hub)
+        _local.marker = _Marker(thread)
+        # Thread-local data is dropped so late that Python leaks a little of what is done then.
+        # The first frame of a ``threading.Thread`` goes sooner, unless a traceback holds it.
+        frame = hub.parent.gr_frame or sys._getframe()
+        while frame.f_back is not None:
+            frame = frame.f_back
+        if frame.f_code.co_name == "_bootstrap":
+            frame.f_locals[__name__] = _Marker(thread)
+    _threads[hub] = thread
+    return thread

@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from traceback import FrameSummary
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic, Protocol
 from weakref import ref
 
 from greenpool.core.connection import Connection, RawT
 from greenpool.core.errors import InvalidToken
 from greenpool.core.state import ConnectionState
-
-if TYPE_CHECKING:
-    from greenpool.core.loans import Loans
-    from greenpool.core.uri_pool import URIPool
 
 
 class Loan:
@@ -39,18 +35,34 @@ class Loan:
         self.warned = False
 
 
+class Issuer(Protocol):
+    """What a token needs of the pool that issued it."""
+
+    def _end(self, token: Token[Any], error: BaseException | None) -> None: ...
+
+    def _connected(self, token: Token[Any], seconds: float, error: Exception | None) -> bool: ...
+
+
 class Token(Generic[RawT]):
     """One loan of a connection. As a context manager, it restores itself on exit."""
 
-    # ``borrow`` fills these in: an ``__init__`` call would add a tenth to a warm borrow.
-    __slots__ = ("__weakref__", "_handling", "_loan", "_loans", "_pool", "_raw", "_state")
+    __slots__ = ("__weakref__", "_asked", "_handling", "_loan", "_pool", "_raw", "_state")
 
-    _pool: URIPool[RawT]  # a pool with a loan out is never collected
-    _loans: Loans[RawT]
-    _state: ConnectionState[RawT]
-    _raw: RawT
-    _loan: Loan | None  # ``None`` once restored
-    _handling: BaseException | None  # already in flight at borrow, so not this loan's error
+    def __init__(
+        self,
+        pool: Issuer,
+        state: ConnectionState[RawT],
+        raw: RawT,
+        loan: Loan | None,
+        handling: BaseException | None,
+        asked: tuple[float, float] | None,
+    ) -> None:
+        self._pool = pool  # a pool with a loan out is never collected
+        self._state = state
+        self._raw = raw
+        self._loan = loan  # ``None`` once restored
+        self._handling = handling  # already in flight at borrow, so not this loan's error
+        self._asked = asked  # if its caller had to wait: since when, and with what deadline
 
     @property
     def raw(self) -> RawT:
@@ -69,6 +81,14 @@ class Token(Generic[RawT]):
         """The pool's record of the connection."""
         return self._state
 
+    def connected(self, seconds: float) -> None:
+        """Report that the borrower has connected a ``deferred`` connection."""
+        self._pool._connected(self, seconds, None)
+
+    def connect_failed(self, error: Exception, seconds: float) -> bool:
+        """Report that it could not. True: descriptors were freed, so try again. May yield."""
+        return self._pool._connected(self, seconds, error)
+
     def __enter__(self) -> Token[RawT]:
         return self
 
@@ -78,39 +98,7 @@ class Token(Generic[RawT]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._loans.end(self, error)
+        self._pool._end(self, error)
 
     def __repr__(self) -> str:
         return f"<Token {'on loan' if self._loan else 'restored'} {self._state!r}>"
-
-
-class Lease(Generic[RawT]):
-    """What ``connection()`` returns: it borrows on entry, gives the raw object, and restores."""
-
-    __slots__ = ("_connect_timeout", "_pool", "_timeout", "_token")
-
-    def __init__(
-        self, pool: URIPool[RawT], timeout: float | None, connect_timeout: float | None
-    ) -> None:
-        self._pool = pool
-        self._timeout = timeout
-        self._connect_timeout = connect_timeout
-        self._token: Token[RawT] | None = None
-
-    def __enter__(self) -> RawT:
-        token = self._pool.borrow(timeout=self._timeout, connect_timeout=self._connect_timeout)
-        if self._token is not None:
-            self._pool.restore(token)
-            raise InvalidToken("this block is entered already: call connection() for each loan")
-        self._token = token
-        return token._raw
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        token, self._token = self._token, None
-        if token is not None:
-            token._loans.end(token, error)

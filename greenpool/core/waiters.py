@@ -1,25 +1,22 @@
-"""The queue of callers who are waiting for a connection."""
+"""The callers who are waiting for a connection, and whom to serve next. It needs no gevent."""
 
 from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
-from itertools import takewhile
-from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic
+from collections.abc import Callable, Iterator
+from contextvars import copy_context
+from itertools import chain, takewhile
+from typing import Any
 
-from gevent.hub import Waiter as Wakeup
-
-from greenpool.core.connection import RawT
-from greenpool.core.describe import outlook
-from greenpool.core.errors import BorrowTimeout, PoolClosed, PoolError, PoolFull
-from greenpool.core.hubs import for_timer
-from greenpool.core.options import Options
+from greenpool.core.errors import PoolError
+from greenpool.core.overload import Forecast
 from greenpool.core.state import ConnectionState
+from greenpool.core.token import Loan
 
-if TYPE_CHECKING:
-    from greenpool.core.local_pool import LocalPool
+#: How long a waiter prefers its own connect to another thread's connection. Its hub may stop
+#: running once it is served, which would leave that connect half done.
+OWN_CONNECT_TIME = 1.0
 
 
 class Waiter:
@@ -29,142 +26,146 @@ class Waiter:
     overtake it, and the caller then finds the outcome and passes it on.
     """
 
-    __slots__ = ("connect_timeout", "deadline", "fresh", "outcome", "since", "ticket", "wakeup")
-
-    wakeup: Any
+    #: Its place in order of arrival, from 1.
+    ticket = 0
+    outcome: Loan | PoolError | None = None
+    #: What wakes it, once it has gone to sleep.
+    wakeup: Any = None
+    #: When the connect that is under way for it began.
+    connect_began = -math.inf
+    passed_over = False
 
     def __init__(
         self,
-        options: Options,
-        now: float,
-        timeout: float | None = None,
-        connect_timeout: float | None = None,
-        fresh: bool = False,
+        greenlet: Any,
+        hub: Any,
+        since: float,
+        timeout: float,
+        deadline: float,
+        connect_timeout: float,
+        fresh: bool,
     ) -> None:
-        self.since = now
-        self.deadline = now + (options.borrow_timeout if timeout is None else timeout)
-        self.connect_timeout = connect_timeout or options.connect_timeout
+        self.greenlet = greenlet
+        self.hub = hub
+        self.context = copy_context()
+        self.since = since
+        #: When it abandons its whole job, and when it stops waiting.
+        self.deadline = deadline
+        self.until = min(since + timeout, deadline)
+        self.connect_timeout = connect_timeout
         self.fresh = fresh
-        #: Its place in order of arrival, from 1.
-        self.ticket = 0
-        self.outcome: ConnectionState[Any] | PoolError | None = None
 
-    def accepts(self, state: ConnectionState[Any]) -> bool:
+    @property
+    def is_particular(self) -> bool:
+        """Whether it may refuse a connection that can serve its hub."""
+        return self.fresh or self.connect_began > -math.inf
+
+    def could_use(self, state: ConnectionState[Any]) -> bool:
+        """Say whether ``state`` would do, once it had room."""
+        if state.hub is not self.hub and not state.connection.movable:
+            return False
         return not self.fresh or state.multiplexed or state.is_new_since(self.since)
 
+    def accepts(self, state: ConnectionState[Any], now: float) -> bool:
+        """Say whether it would take ``state`` now."""
+        if state.hub is not self.hub and now < self.connect_began + OWN_CONNECT_TIME:
+            return False
+        return state.can_serve(self.hub) and self.could_use(state)
 
-class WaitQueue(Generic[RawT]):
-    """First come, first served. Joining, leaving and being served are all O(1)."""
 
-    def __init__(self, local: LocalPool[RawT]) -> None:
-        self._local = local
-        self._commons = local.commons
-        #: In ticket order. The hub has no room on any connection that one of them would accept.
-        self.waiters: OrderedDict[Waiter, None] = OrderedDict()
+class WaitQueue:
+    """First come, first served, among those who can still finish. Each step is O(1)."""
+
+    def __init__(self, strict: bool) -> None:
+        self.count = 0
         self.last_ticket = 0
-        #: Waiters who have been granted a connection, and have yet to run.
-        self.waking = 0
+        #: How many are waiting on each hub.
+        self.hubs: dict[object, int] = {}
+        self.forecast = None if strict else Forecast()
+        #: Every waiter is in one of these two, in ticket order. Those who were passed over stay,
+        #: because one whose deadline was only a guess may turn out to have none.
+        self._in_line: OrderedDict[Waiter, None] = OrderedDict()
+        self.passed_over: OrderedDict[Waiter, None] = OrderedDict()
+        #: Those for whom no connect is under way.
+        self._without_connect: OrderedDict[Waiter, None] = OrderedDict()
+
+    def __iter__(self) -> Iterator[Waiter]:
+        return chain(self.passed_over, self._in_line)
 
     @property
     def oldest(self) -> Waiter:
-        return next(iter(self.waiters))
+        return next(iter(self.passed_over or self._in_line))
 
-    def wait(self, waiter: Waiter) -> ConnectionState[RawT] | None:
-        """Yield until a connection is reserved for the caller. ``None``: try again."""
-        local = self._local
-        if waiter.ticket and monotonic() >= waiter.deadline:
-            raise self._time_out(waiter)
-        self._join(waiter)
-        wakeup: Any = Wakeup(local.hub)
-        waiter.wakeup = wakeup
-        # Even an endless wait has a timer, or the hub would see nothing to wait for.
-        timer = local.hub.loop.timer(for_timer(waiter.deadline - monotonic()))
-        try:
-            timer.start(wakeup.switch, None, update=True)
-            if waiter.fresh:
-                local.serve()
-            else:
-                local.connector.grow(waiter)
-            wakeup.get()
-        except BaseException:
-            self._leave(waiter)
-            if isinstance(waiter.outcome, ConnectionState):
-                local.release(waiter.outcome, monotonic())
-            raise
-        finally:
-            timer.close()
-            outcome, waiter.outcome = waiter.outcome, None
-            self.waking -= isinstance(outcome, ConnectionState)
-        if self._commons.inherited:
-            waiter.ticket = 0  # it joins the child's queue as a newcomer
-            return None
-        if isinstance(outcome, ConnectionState):
-            if outcome.reason is None:
-                return outcome
-            local.release(outcome, monotonic())  # it was retired while the caller was waking
-            return None
-        self._leave(waiter)
-        try:
-            raise outcome or self._time_out(waiter)
-        finally:
-            del outcome  # the traceback holds this frame
+    @property
+    def next_to_connect(self) -> Waiter | None:
+        return next(iter(self._without_connect), None)
 
-    def grant(self, state: ConnectionState[RawT]) -> bool:
-        """Give reserved room to the oldest waiter who accepts it. False: nobody does."""
-        for waiter in self.waiters:
-            if not waiter.fresh or waiter.accepts(state):
-                del self.waiters[waiter]
-                waiter.outcome = state
-                self.waking += 1
-                self._local.hub.loop.run_callback(waiter.wakeup.switch, None)
-                return True
-        return False
-
-    def dismiss(
-        self, error_for: Callable[[Waiter], PoolError | None], last: float = math.inf
-    ) -> None:
-        """Fail each waiter up to ticket ``last`` for whom ``error_for`` makes an error."""
-        for waiter in list(takewhile(lambda waiter: waiter.ticket <= last, self.waiters)):
-            waiter.outcome = error_for(waiter)
-            if waiter.outcome is not None:
-                del self.waiters[waiter]
-                self._local.hub.loop.run_callback(waiter.wakeup.switch, None)
-
-    def close(self) -> None:
-        self.dismiss(lambda _: PoolClosed(f"{self._commons.label}: the pool was closed"))
-
-    def _join(self, waiter: Waiter) -> None:
-        waiters = self.waiters
+    def join(self, waiter: Waiter) -> None:
+        line = self._in_line
+        self.count += 1
+        self.hubs[waiter.hub] = self.hubs.get(waiter.hub, 0) + 1
         if not waiter.ticket:
-            if len(waiters) >= self._commons.options.max_waiters:
-                self._refuse_if_full()
             waiter.ticket = self.last_ticket = self.last_ticket + 1
-            waiters[waiter] = None
+            line[waiter] = self._without_connect[waiter] = None
             return
         # The connection that it was granted was of no use. It keeps its place, near the front.
-        ahead = list(takewhile(lambda other: other.ticket < waiter.ticket, waiters))
-        waiters[waiter] = None
+        ahead = list(takewhile(lambda other: other.ticket < waiter.ticket, line))
+        line[waiter] = None
         for other in (waiter, *reversed(ahead)):
-            waiters.move_to_end(other, last=False)
+            line.move_to_end(other, last=False)
+        self.connect_ended(waiter)
 
-    def _refuse_if_full(self) -> None:
-        """Callers for whom a connection can still be made do not count as queued."""
-        commons = self._commons
-        limit = commons.options.max_waiters
-        if len(self.waiters) - self._local.connector.prospects() >= limit:
-            commons.emit("rejected", 0.0)
-            raise PoolFull(f"{commons.label}: full, with max_waiters={limit} {outlook(commons)}")
+    def leave(self, waiter: Waiter) -> None:
+        if self._in_line.pop(waiter, True) and self.passed_over.pop(waiter, True):
+            return
+        self._without_connect.pop(waiter, None)
+        self.count -= 1
+        self.hubs[waiter.hub] -= 1
+        if not self.hubs[waiter.hub]:
+            del self.hubs[waiter.hub]
 
-    def _leave(self, waiter: Waiter) -> None:
-        self.waiters.pop(waiter, None)
-        if not self.waiters:
-            self._local.neighbours.stop_asking()
+    def connect_began(self, waiter: Waiter, now: float) -> None:
+        waiter.connect_began = now
+        self._without_connect.pop(waiter, None)
 
-    def _time_out(self, waiter: Waiter) -> BorrowTimeout:
-        commons = self._commons
-        waited = monotonic() - waiter.since
-        commons.counters.add("borrow_timeouts")
-        commons.emit("timed_out", waited)
-        return BorrowTimeout(
-            f"{commons.label}: no connection after {waited:.3f} s {outlook(commons)}"
-        )
+    def connect_ended(self, waiter: Waiter) -> None:
+        waiter.connect_began = -math.inf
+        if waiter in self._in_line or waiter in self.passed_over:
+            self._without_connect[waiter] = None
+            self._without_connect.move_to_end(waiter, last=False)
+
+    def first_to_accept(self, states: list[ConnectionState[Any]], now: float) -> Waiter | None:
+        """This one step is not O(1). It is needed only for threads and for ``fresh``."""
+        states = [state for state in states if state.hub in self.hubs or state.connection.movable]
+        takers = (waiter for waiter in self if any(waiter.accepts(s, now) for s in states))
+        return next(takers, None) if states else None
+
+    def choose(self, now: float, on_pass: Callable[[Waiter], None]) -> Waiter:
+        """Return the waiter to serve, passing over those who would give up during a loan."""
+        line, passed_over, forecast = self._in_line, self.passed_over, self.forecast
+        if forecast is None:
+            return self.oldest
+        if passed_over:
+            first = next(iter(passed_over))
+            if not forecast.is_at_risk(first.since, first.deadline, now):
+                return first  # it has outlasted those who gave up, and its turn has come
+        while line:
+            first = next(iter(line))
+            if not forecast.is_at_risk(first.since, first.deadline, now):
+                return first
+            if _are_alike(first, next(reversed(line)), now):
+                return first
+            del line[first]
+            passed_over[first] = None
+            if not first.passed_over:
+                first.passed_over = True
+                on_pass(first)
+        # The connection would otherwise stand idle, and the newest has the best chance.
+        first, last = next(iter(passed_over)), next(reversed(passed_over))
+        return first if _are_alike(first, last, now) else last
+
+
+def _are_alike(first: Waiter, last: Waiter, now: float) -> bool:
+    """Say whether ``last`` has no better chance than ``first``, as when a batch asks at once."""
+    little = (now - first.since) / 10
+    return last.since <= first.since + little and last.deadline <= first.deadline + little

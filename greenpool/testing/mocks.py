@@ -22,6 +22,7 @@ class MockConnection(Connection["MockConnection"]):
     """
 
     reports_death = True
+    movable = True
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ import gevent
 import pytest
 from gevent.hub import Hub, set_hub
 
-from greenpool.core import housekeeper
+from greenpool.core import collector, loans
 
 
 def patch_core(patch, name, value):
@@ -125,7 +125,7 @@ def simulation():
     with pytest.MonkeyPatch.context() as patch:
         patch_core(patch, "monotonic", loop.now)
         patch_core(patch, "jitter", random.Random(0).uniform)
-        patch.setattr(housekeeper, "_collector", type(housekeeper._collector)())
+        patch.setattr(loans, "searcher", collector.Searcher())
         set_hub(Hub(loop))
         try:
             yield loop

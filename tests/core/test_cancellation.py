@@ -11,6 +11,7 @@ import gevent
 import pytest
 
 from greenpool import ConnectError, PoolClosed, PoolError, URIPool
+from greenpool.core.hubs import lock
 from greenpool.testing import MockMaker
 from tests.core.simulation import is_suspended, simulation
 from tests.core.support import URI, assert_whole, fill
@@ -288,6 +289,10 @@ def test_a_signal_at_any_line_of_a_warm_loan_loses_no_slot(simulated, new_pool, 
         finally:
             sys.settrace(previous)
             gc.enable()
+        while (
+            lock._is_owned()
+        ):  # a trace function, unlike a signal, can cut a ``with`` block's exit
+            lock.release()
         gevent.sleep(2)
         for token in [pool.borrow(timeout=9) for _ in range(max_borrowers)]:
             pool.restore(token)

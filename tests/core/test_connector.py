@@ -1,6 +1,7 @@
 import gc
 import math
 import weakref
+from contextvars import ContextVar
 
 import gevent
 import pytest
@@ -57,11 +58,85 @@ def test_a_late_connection_is_closed_and_never_lent(new_pool, then):
         assert pool.stats() == Stats(connect_failures=1, connect_timeouts=1, late_closed=1)
 
 
-def test_a_maker_that_blocks_the_loop_past_the_timeout_is_late_too(new_pool, clock):
-    maker = MockMaker(connect_time=lambda: setattr(clock, "skipped", clock.skipped + 6))
+@pytest.mark.parametrize("connect_timeout", [0.2, 5])
+def test_a_stall_of_the_loop_does_not_make_a_connect_late(new_pool, simulated, connect_timeout):
+    def steps():
+        gevent.sleep(0.01)
+        simulated.time += 6
+        gevent.sleep(0.01)
+        return 0.01
+
+    pool = new_pool(MockMaker(connect_time=steps), connect_timeout=connect_timeout)
+    fill(pool, 1)
+    assert pool.stats() == Stats(size=1, idle=1, borrows=1, created=1)
+
+
+def test_a_connect_times_out_on_a_loop_that_is_always_behind(new_pool, simulated):
+    def hog():
+        while True:
+            gevent.sleep(0.001)
+            simulated.time += 0.4
+
+    job = gevent.spawn(hog)
     with pytest.raises(ConnectTimeout):
-        new_pool(maker).borrow()
-    eventually(lambda: maker.connections[0].closed)
+        new_pool(MockMaker(connect_time=math.inf), connect_timeout=1).borrow()
+    job.kill()
+
+
+@pytest.mark.parametrize(("multiplexed", "most"), [(False, 1), (True, 4)])
+def test_one_failure_does_not_make_a_lone_caller_open_many(new_pool, multiplexed, most):
+    maker = MockMaker(error=ConnectionRefusedError, multiplexed=multiplexed)
+    pool = new_pool(maker, max_size=100)
+    with pytest.raises(ConnectError):
+        pool.borrow()
+    maker.error, maker.connect_time, maker.attempts = None, 3, 0
+    fill(pool, 1)
+    assert maker.attempts <= most
+
+
+@pytest.mark.parametrize("fault", [{"error": ConnectionRefusedError}, {"connect_time": math.inf}])
+@pytest.mark.parametrize("draining", [False, True])
+def test_a_loan_that_is_not_ending_hides_no_failure(new_pool, maker, simulated, fault, draining):
+    pool = new_pool(borrow_timeout=60)
+    with pool.connection() as raw:
+        raw.max_borrowers = 0 if draining else 1
+        vars(maker).update(fault)
+        began = simulated.time
+        with pytest.raises(ConnectError):
+            pool.borrow()
+        assert simulated.time - began < (0.1 if draining and "error" in fault else 5.01)
+
+
+@pytest.mark.parametrize("fault", [{"error": ConnectionRefusedError}, {"connect_time": math.inf}])
+def test_a_long_queue_outlives_failed_connects_while_loans_end(new_pool, maker, fault):
+    def call():
+        with pool.connection(timeout=60):
+            gevent.sleep(2)
+
+    pool = new_pool(max_size=2)
+    pool.warm()
+    vars(maker).update(fault)
+    gevent.joinall([gevent.spawn(call) for _ in range(12)], raise_error=True)
+    assert pool.stats().connect_failures > 3
+
+
+def test_a_connect_sees_the_context_variables_of_its_caller(new_pool):
+    tenant, seen = ContextVar("tenant"), []
+    pool = new_pool(MockMaker(connect_time=lambda: seen.append(tenant.get()) or 0.1))
+    gevent.joinall([gevent.spawn(lambda n: tenant.set(n) and fill(pool, 1), n) for n in "ab"])
+    assert seen == ["a", "b"]
+
+
+def test_a_deferred_maker_is_called_without_yielding(new_pool, maker):
+    maker.deferred, maker.connection_class = True, connection_with(deferred=True)
+    pool = new_pool()
+    bystander = gevent.spawn(list)
+    with pool.borrow() as token:
+        assert not bystander.ready()
+        assert not token.connect_failed(TimeoutError("slow"), 2.0)
+        token.connected(0.1)
+    assert pool.stats() == Stats(1, 1, borrows=1, created=1, connect_failures=1, connect_timeouts=1)
+    assert "last connect error: TimeoutError: slow" in pool.describe()
 
 
 def test_a_late_connect_is_ended_after_connect_grace(new_pool):

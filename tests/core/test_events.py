@@ -97,7 +97,7 @@ def test_a_listener_that_raises_is_logged_and_hears_the_rest(new_pool, caplog):
 
 
 def test_a_listener_that_hangs_holds_nobody_up(new_pool, caplog, monkeypatch):
-    monkeypatch.setattr("greenpool.core.events.BACKLOG", 10)
+    monkeypatch.setattr("greenpool.core.reporter.BACKLOG", 10)
     stuck = []
     pool = new_pool(listener=lambda event: stuck.append(gevent.getcurrent()) or hang())
     for _ in range(20):

@@ -83,7 +83,7 @@ def test_connections_that_report_their_deaths_are_closed_with_no_traffic(new_poo
 
 
 def test_a_dormant_pool_polls_what_it_cannot_watch(new_pool, monkeypatch):
-    monkeypatch.setattr("greenpool.core.housekeeper.POLL_INTERVAL", 0.02)
+    monkeypatch.setattr("greenpool.core.schedule.POLL_INTERVAL", 0.02)
     pool = new_pool(MockMaker(connection_with(reports_death=False)), hold_warning=0.04)
     [connection] = fill(pool, 1)
     gevent.sleep(0.08)

@@ -9,7 +9,7 @@ from tests.support import eventually, run_python
 
 
 def test_dormant_origins_cost_nothing_until_a_descriptor_stirs(new_router, monkeypatch):
-    monkeypatch.setattr("greenpool.core.housekeeper.POLL_INTERVAL", 0.01)
+    monkeypatch.setattr("greenpool.core.schedule.POLL_INTERVAL", 0.01)
     ours, theirs = socket.socketpair()
     looks = []
 

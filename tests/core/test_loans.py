@@ -1,11 +1,21 @@
 import gc
+import traceback
 
 import gevent
 import pytest
 
-from greenpool import InvalidToken
+from greenpool import BorrowTimeout, InvalidToken, UncommittedWrites
 from greenpool.testing import MockMaker
-from tests.core.support import assert_whole, connection_with, fill, name_of, result, settle, spawn
+from tests.core.support import (
+    assert_whole,
+    connection_with,
+    explode,
+    fill,
+    name_of,
+    result,
+    settle,
+    spawn,
+)
 from tests.support import eventually
 
 
@@ -135,22 +145,48 @@ def test_a_dropped_token_frees_its_slot_and_abandons_its_connection(new_pool, ca
     assert "dropped without being restored" in caplog.text
 
 
-def test_a_stalled_pool_finds_a_token_that_was_dropped_in_a_cycle(new_pool, clock, monkeypatch):
-    monkeypatch.setattr("greenpool.core.housekeeper._collector._not_before", 0)
+@pytest.fixture
+def collections(monkeypatch):
+    """The full collections that the pool has asked for."""
+    calls, collect = [], gc.collect
+    monkeypatch.setattr(gc, "collect", lambda *args: calls.append(args) or collect(*args))
+    return calls
+
+
+@pytest.mark.parametrize(("holder", "within"), [("ended", 3), ("waiting", 3), ("busy", 10)])
+def test_a_stalled_pool_finds_a_token_dropped_in_a_cycle(simulated, new_pool, holder, within):
+    def drop():
+        cycle = [pool.borrow()]
+        cycle.append(cycle)
+        gc.collect(1)  # so that only a full collection finds it
+
+    pool, began = new_pool(max_size=1), simulated.time
+    spawn(drop).join() if holder == "ended" else drop()
+    assert result(spawn(fill, pool, 1)) if holder == "busy" else fill(pool, 1)
+    assert (pool.stats().reclaimed, simulated.time - began < within) == (1, True)
+
+
+def test_a_pool_that_is_merely_busy_forces_no_collection(simulated, new_pool, collections):
+    def call():
+        with pool.connection(timeout=30):
+            gevent.sleep(5)
+
     pool = new_pool(max_size=1)
-    cycle = [pool.borrow()]
-    cycle.append(cycle)
-    gc.collect(1)  # so that only a full collection finds it
-    del cycle
-    waiter = spawn(pool.borrow)
-    clock.skip(2, pool, pool)
-    pool.restore(result(waiter))
-    assert pool.stats().reclaimed == 1
+    gevent.joinall([gevent.spawn(call) for _ in range(4)], raise_error=True)
+    assert not collections
+
+
+def test_one_stall_costs_one_collection_however_many_it_fails(simulated, new_pool, collections):
+    pool = new_pool(max_size=1)
+    with pool.connection():
+        for _ in range(40):
+            assert isinstance(result(spawn(pool.borrow, timeout=0.5)), BorrowTimeout)
+    assert len(collections) == 1
 
 
 @pytest.mark.allow_hub_errors
-def test_a_token_comes_back_from_a_greenlet_that_died(new_pool):
-    pool = new_pool(max_size=1, connect_timeout=0.2)
+def test_a_token_comes_back_from_a_greenlet_that_died(simulated, new_pool):
+    pool = new_pool(max_size=1)
 
     def crash():
         token = pool.borrow()
@@ -158,8 +194,56 @@ def test_a_token_comes_back_from_a_greenlet_that_died(new_pool):
 
     corpse = gevent.spawn(crash)
     corpse.join()
-    eventually(lambda: pool.stats().reclaimed == 1)
-    assert fill(pool, 1)
+    assert fill(pool, 1) and pool.stats().reclaimed == 1
+    frames = [frame for frame, _ in traceback.walk_tb(corpse.exception.__traceback__)]
+    pool.restore(frames[-1].f_locals["token"])  # the traceback is as it was
+    assert (pool.stats().size, pool.stats().borrowed) == (1, 0)
+
+
+def test_discard_soon_never_yields(new_pool, maker):
+    pool = new_pool(max_size=1)
+    token, bystander = pool.borrow(), gevent.spawn(list)
+    pool.discard_soon(token)
+    assert token.connection.alive and not bystander.ready()
+    assert fill(pool, 1) != [token.connection]
+    assert_whole(pool, maker)
+
+
+def test_a_slow_close_holds_its_slot_but_not_its_caller(simulated, new_pool):
+    def close(self):
+        gevent.sleep(2)
+        self.closes += 1
+
+    pool = new_pool(MockMaker(connection_with(slow_close=True, close=close)), max_size=1)
+    token, began = pool.borrow(), simulated.time
+    pool.discard(token)
+    assert simulated.time - began < 0.1
+    with pool.connection():
+        assert token.connection.closed
+
+
+@pytest.mark.parametrize("outcome", [True, False, RuntimeError])
+def test_the_next_borrower_finishes_a_reset(new_pool, outcome):
+    def get_ready(self):
+        gevent.sleep(0)
+        return explode() if outcome is RuntimeError else outcome
+
+    pool = new_pool(MockMaker(connection_with(get_ready=get_ready)))
+    [first] = fill(pool, 1)
+    first.ready = False
+    assert (fill(pool, 1) == [first]) == (outcome is True)
+
+
+def test_lost_writes_reach_the_caller_and_cost_no_connection(new_pool):
+    def reset(self, raw, error):
+        raise UncommittedWrites
+
+    pool = new_pool(MockMaker(connection_with(reset=reset)))
+    with pytest.raises(UncommittedWrites), pool.connection():
+        pass
+    assert pool.stats().idle == 1
+    pool.discard(pool.borrow())
+    assert pool.stats().closed == 1
 
 
 def test_collection_inside_borrow_and_restore_gives_each_slot_back_once(new_pool):
@@ -213,7 +297,7 @@ def test_a_loan_that_ends_where_nothing_may_yield_is_reset_afterwards(new_pool, 
             holder = Owner()
             kept = holder.token = pool.borrow()
         # Something else holds the loan's record, as an older generation does in a real program.
-        kept = kept or pool._recent.loans.oldest()
+        kept = kept or pool._coordinator.loans.oldest()
         cycle = [holder]
         cycle.append(cycle)
         del cycle, holder

@@ -75,7 +75,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.asked = self.served = self.dropped = 0
         self.last_served = -1
         self.events = Counter()
-        self.counters = (0,) * 8
+        self.counters = (0,) * 9
         #: Things that must not stay true for long, and when each became so.
         self.pending = {}
 
@@ -346,7 +346,8 @@ class PoolMachine(RuleBasedStateMachine):
         stats = self.pool.stats()
         for caller in self.callers:
             if not caller.fresh:
-                assert caller.unlucky or caller.number > self.last_served, "it was overtaken"
+                in_turn = caller.number > self.last_served
+                assert in_turn or caller.unlucky or stats.passed_over, "it was overtaken"
                 assert all(c.users or c.abandoned for c in self.maker.open), "one is idle"
         assert stats.size == sum(not c.abandoned for c in self.maker.open)
         assert (stats.borrows, stats.reclaimed) == (self.served, self.dropped)

@@ -32,15 +32,25 @@ def in_threads(count, function, *, block=False):
     return outcomes
 
 
-class Homebound(MockConnection):
+class Bound(MockConnection):
+    """It knows which hub it may be used on."""
+
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
+        self.move()
+
+    def move(self):
         self.hub = gevent.get_hub()
 
 
+class Immovable(Bound):
+    movable = False
+
+
+@pytest.mark.parametrize("kind", [Bound, Immovable])
 @pytest.mark.parametrize("max_borrowers", [1, 3])
-def test_threads_share_the_cap_but_never_a_connection(new_pool, max_borrowers):
-    maker = MockMaker(Homebound, max_borrowers=max_borrowers)
+def test_threads_share_the_cap_and_each_loan_is_on_its_own_hub(new_pool, max_borrowers, kind):
+    maker = MockMaker(kind, max_borrowers=max_borrowers)
     pool = new_pool(maker, max_size=2)
 
     def calls():
@@ -72,7 +82,7 @@ def test_gevents_threadpool_can_borrow(new_pool, maker):
 
 
 def test_a_hub_that_is_not_running_gives_up_its_idle_connection(new_pool):
-    pool = new_pool(max_size=1)
+    pool = new_pool(MockMaker(Immovable), max_size=1)
     [ours] = fill(pool, 1)
     [[theirs]] = in_threads(1, lambda: fill(pool, 1), block=True)
     assert ours.closed and theirs is not ours
@@ -81,7 +91,7 @@ def test_a_hub_that_is_not_running_gives_up_its_idle_connection(new_pool):
 @pytest.mark.parametrize("block", [True, False])
 @pytest.mark.parametrize("ending", ["restored", "dropped"])
 def test_a_loan_that_ends_on_another_thread_frees_its_slot(new_pool, ending, block):
-    pool = new_pool(max_size=1)
+    pool = new_pool(MockMaker(Immovable), max_size=1)
     tokens = [pool.borrow()]
     raw = tokens[0].raw
 
@@ -95,12 +105,10 @@ def test_a_loan_that_ends_on_another_thread_frees_its_slot(new_pool, ending, blo
     assert (raw.closes, pool.stats().reclaimed) == ((1, 0) if ending == "restored" else (0, 1))
 
 
-def test_what_an_ended_thread_left_is_closed(new_pool, maker):
-    pool = new_pool(hold_warning=0.1)
-    [left] = in_threads(1, lambda: fill(pool, 3))
-    fill(pool, 1)
-    eventually(lambda: all(connection.closed for connection in left))
-    assert pool.stats().borrows == 4
+def test_what_an_ended_thread_left_is_closed_if_it_cannot_move(new_pool):
+    pool = new_pool(maker := MockMaker(Immovable))
+    in_threads(1, lambda: fill(pool, 3))
+    assert (maker.open, pool.stats().borrows) == ([], 3)
     assert_whole(pool, maker)
 
 
@@ -182,7 +190,7 @@ def test_a_pool_that_a_thread_dropped_as_it_ended_is_closed_by_another(new_pool,
 
 
 def test_a_shared_connection_that_an_ended_thread_dropped_is_let_go(new_pool):
-    pool = new_pool(maker := MockMaker(max_borrowers=5), max_size=1)
+    pool = new_pool(maker := MockMaker(Immovable, max_borrowers=5), max_size=1)
     in_threads(1, lambda: bool(pool.borrow()), block=True)
     abandoned = weakref.ref(maker.connections.pop())
     eventually(lambda: fill(pool, 1) and gc.collect() >= 0 and abandoned() is None)

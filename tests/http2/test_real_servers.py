@@ -32,7 +32,7 @@ def test_the_protocol_is_the_one_agreed(client_to, nginx, http2, listener, versi
 
 
 def test_a_cold_burst_opens_one_connection(client_to, nginx, monkeypatch):
-    monkeypatch.setattr("greenpool.core.connector.PATIENCE", 30)
+    monkeypatch.setattr("greenpool.core.connect_policy.PATIENCE", 30)
     client = client_to(nginx.https_url)
     assert len(set(Pool(100).map(lambda _: client.get("/connection").text, range(100)))) == 1
 

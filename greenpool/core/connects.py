@@ -1,0 +1,114 @@
+"""The greenlets that connect, their timeouts, and the leak set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import gevent
+
+from greenpool.core.connect_policy import Attempt
+from greenpool.core.hubs import Alarm, post
+from greenpool.core.threads import thread_of
+
+#: A connect's time is counted in steps of this length, so that a stall of the loop spoils only one.
+STEP = 0.25
+#: A step that ends later than this was stalled.
+STALL = 0.05
+
+
+class _ConnectGreenlet(gevent.Greenlet):  # type: ignore[type-arg]
+    spawning_stack_limit = 0  # whoever happened to start it has nothing to do with it
+
+
+class Connect:
+    """Runs one attempt in a greenlet of its own, on the attempt's hub.
+
+    The timeout is watched from outside, because a maker may swallow one raised inside it. A
+    late connect is left to run for ``grace``, because most drivers clean up better after a
+    finished connect than after an interrupted one.
+    """
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        grace: float,
+        run: Callable[[Attempt], None],
+        time_out: Callable[[Attempt], None],
+    ) -> None:
+        self.attempt = attempt
+        self._grace = grace
+        self._run = run
+        self._time_out = time_out
+        self._time_left = attempt.limit
+        self._alarm = Alarm(attempt.hub, self._end_step)
+        self._greenlet: Any = None
+
+    def start(self) -> None:
+        attempt = self.attempt
+        self._greenlet = _ConnectGreenlet(self._main)
+        if attempt.waiter is not None:
+            self._greenlet.gr_context = attempt.waiter.context.copy()
+        if thread := thread_of(attempt.hub):
+            thread.greenlets.add(self._greenlet)
+        self._greenlet.start()
+        self._begin_step()
+
+    def kill(self) -> None:
+        """Safe from any thread."""
+        post(self.attempt.hub, lambda: self._greenlet and self._greenlet.kill(block=False))
+
+    def _main(self) -> None:
+        try:
+            self._run(self.attempt)
+        finally:
+            self._alarm.cancel()
+            self._greenlet = None
+
+    def _begin_step(self) -> None:
+        self._step_began = monotonic()
+        self._alarm.ring_within(min(self._time_left, STEP))
+
+    def _end_step(self) -> None:
+        if self._time_left <= 0:
+            self._greenlet.throw(gevent.Timeout(self.attempt.limit + self._grace))
+            return
+        took = monotonic() - self._step_began
+        if took > min(self._time_left, STEP) + STALL:
+            # It counts for something, so that even a loop that is always behind times out.
+            took = min(self.attempt.limit, STEP) / 2
+        self._time_left -= took
+        if self._time_left > 0:
+            self._begin_step()
+        else:
+            self._alarm.ring_within(self._grace)
+            self._time_out(self.attempt)
+
+
+class Connects:
+    """The connects that are running. Those that have timed out are the leak set."""
+
+    def __init__(self) -> None:
+        self.running: dict[Attempt, Connect] = {}
+        #: Oldest first. They hold no slots, and what they make is closed and never lent.
+        self.leak_set: dict[Attempt, None] = {}
+
+    def start(self, connect: Connect) -> None:
+        self.running[connect.attempt] = connect
+        hub = connect.attempt.hub
+        connect.start() if hub is gevent.get_hub() else post(hub, connect.start)
+
+    def mark_late(self, attempt: Attempt, limit: float) -> None:
+        """Let a timed-out connect run on, killing the oldest if there are over ``limit``."""
+        self.leak_set[attempt] = None
+        while len(self.leak_set) > limit:
+            self.kill(next(iter(self.leak_set)))
+
+    def kill(self, attempt: Attempt) -> None:
+        if connect := self.forget(attempt):
+            connect.kill()
+
+    def forget(self, attempt: Attempt) -> Connect | None:
+        self.leak_set.pop(attempt, None)
+        return self.running.pop(attempt, None)

@@ -1,0 +1,187 @@
+"""Where each of a pool's connections is. It is told the time, and needs no gevent."""
+
+from __future__ import annotations
+
+import math
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Generic
+
+from greenpool.core.connection import RawT
+from greenpool.core.options import Options
+from greenpool.core.state import MOVES, ConnectionState, Reason, State
+
+_BORROW, _LAST_RESTORE = MOVES["borrow"], MOVES["last restore"]
+
+#: Reasons that, for a connection that was never used, would be likely to hit its successor too.
+_LIKELY_TO_RECUR = {
+    Reason.DEAD,
+    Reason.DRAINING,
+    Reason.MAX_LIFETIME,
+    Reason.IS_OPEN_FAILED,
+    Reason.MAX_BORROWERS_FAILED,
+}
+
+
+class Inventory(Generic[RawT]):
+    """Makes every move of the state machine, and files each connection under its state."""
+
+    def __init__(self, options: Options, warn: Callable[[str, BaseException], None]) -> None:
+        #: Every connection that is not ``CLOSED``.
+        self.open: dict[ConnectionState[RawT], None] = {}
+        #: ``NOT_BORROWED_VALID``, newest last, so that a surplus grows old and is closed.
+        self.idle: list[ConnectionState[RawT]] = []
+        #: ``BORROWED_VALID``, with room for another borrower.
+        self.sharing: dict[ConnectionState[RawT], None] = {}
+        #: Borrowed by the pool itself.
+        self.pinging: dict[ConnectionState[RawT], None] = {}
+        #: ``NOT_BORROWED_EXPIRED``, and so waiting to be closed.
+        self.retired: dict[ConnectionState[RawT], None] = {}
+        #: When a connection last failed before anyone had used it.
+        self.wasted_at = -math.inf
+        self._idle_timeout = options.idle_timeout
+        self._min_idle = options.min_idle
+        self._warn = warn
+
+    def add(self, state: ConnectionState[RawT]) -> None:
+        self.open[state] = None
+        self.idle.append(state)
+
+    def available(self) -> Iterator[ConnectionState[RawT]]:
+        """Return those with room, best first: borrowed ones fill before an idle one is touched."""
+        return chain(self.sharing, reversed(self.idle))
+
+    def take(
+        self, hub: object, now: float, wanted: Callable[[ConnectionState[RawT]], bool] | None = None
+    ) -> ConnectionState[RawT] | None:
+        """Reserve room on the best ``wanted`` connection, for a borrower on ``hub``."""
+        idle = self.idle
+        while self.sharing or idle:
+            state = next(iter(self.sharing)) if self.sharing else idle[-1]
+            if state.hub is not hub or wanted is not None:
+                for state in self.available():
+                    if state.can_serve(hub) and (wanted is None or wanted(state)):
+                        break
+                else:
+                    return None
+                self.assign(state, hub)
+            try:
+                room = state.connection.max_borrowers - state.borrowers
+            except Exception as error:
+                self.fail(state, Reason.MAX_BORROWERS_FAILED, error, now)
+                continue
+            if now >= state.expires_at:
+                self.retire(state, Reason.MAX_LIFETIME, now)
+            elif state.borrowers:
+                if room <= 1:
+                    del self.sharing[state]
+                if room >= 1:
+                    state.stage = _BORROW[state.stage]
+                    state.borrowers += 1
+                    return state
+            elif room < 1:
+                self.retire(state, Reason.DRAINING, now)
+            elif now - state.idle_since > self._idle_timeout and len(idle) > self._min_idle:
+                self.retire(state, Reason.IDLE_TIMEOUT, now)
+            else:
+                idle.pop() if idle[-1] is state else idle.remove(state)
+                state.stage = _BORROW[state.stage]
+                state.borrowers = 1
+                if room > 1:
+                    self.share(state)
+                return state
+        return None
+
+    def release(self, state: ConnectionState[RawT], now: float) -> None:
+        """Undo one ``take``."""
+        if now >= state.expires_at:
+            self.retire(state, Reason.MAX_LIFETIME, now)
+        state.borrowers -= 1
+        if state.borrowers:
+            self.share(state)
+            return
+        state.stage = _LAST_RESTORE[state.stage]
+        if state.reason is not None:
+            self.retired[state] = None
+            return
+        if state.multiplexed:
+            self.sharing.pop(state, None)
+        state.idle_since = now
+        self.idle.append(state)
+
+    def share(self, state: ConnectionState[RawT]) -> None:
+        """Offer the room that is left on a borrowed connection, unless it is retired."""
+        state.multiplexed = True
+        if state.reason is None:
+            self.sharing[state] = None
+
+    def assign(self, state: ConnectionState[RawT], hub: object) -> None:
+        """Give a connection that nobody is using to ``hub``."""
+        if state.hub is not hub:
+            state.hub = hub
+            state.moved = True
+
+    def begin_ping(self, state: ConnectionState[RawT]) -> None:
+        self.idle.remove(state)
+        state.stage = _BORROW[state.stage]
+        state.borrowers = 1
+        self.pinging[state] = None
+
+    def end_ping(self, state: ConnectionState[RawT], now: float) -> None:
+        """Put it back where it was among the idle, since a ping is no use of it."""
+        del self.pinging[state]
+        idle_since, state.pinged_at = state.idle_since, now
+        self.release(state, now)
+        if state.reason is None:
+            state.idle_since = idle_since
+            insort(self.idle, self.idle.pop(), key=lambda state: state.idle_since)
+
+    def retire(self, state: ConnectionState[RawT], reason: Reason, now: float) -> None:
+        """Stop lending a connection. The first reason stands."""
+        if state.reason is not None:
+            return
+        if reason in _LIKELY_TO_RECUR and state.is_new_since(now - 0.5):
+            self.wasted_at = now
+        state.reason = reason.value
+        state.stage = MOVES["expire"][state.stage]
+        if state.borrowers:
+            self.sharing.pop(state, None)
+        else:
+            self.idle.remove(state)
+            self.retired[state] = None
+
+    def fail(
+        self, state: ConnectionState[RawT], reason: Reason, error: BaseException, now: float
+    ) -> None:
+        """Retire a connection because one of its hooks raised ``error``."""
+        self._warn(reason.value, error)
+        self.retire(state, reason, now)
+
+    def retire_all(self, reason: Reason, now: float) -> None:
+        for state in (*self.idle, *self.open):  # in this order, each is found at once
+            self.retire(state, reason, now)
+
+    def remove(self, state: ConnectionState[RawT]) -> bool:
+        """Give a retired connection to whoever will close it. False: it is not there to give."""
+        if state not in self.retired:
+            return False
+        state.stage = MOVES["close"][state.stage]
+        del self.retired[state], self.open[state]
+        return True
+
+    def repair(self, lent: Iterable[ConnectionState[RawT]], now: float) -> None:
+        """Retire each connection whose record disagrees with the loans that are out.
+
+        What a signal handler raises, as for Ctrl-C, can land between any two statements of a
+        borrow or restore.
+        """
+        holders = Counter(chain(lent, self.pinging))
+        for state in self.open.keys() - self.idle - self.retired.keys():
+            if not 0 < state.borrowers == holders[state]:
+                state.stage = State.BORROWED_EXPIRED
+                state.reason = state.reason or Reason.INTERRUPTED.value
+                state.borrowers = holders[state] + 1
+                self.sharing.pop(state, None)
+                self.release(state, now)
