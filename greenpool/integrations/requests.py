@@ -7,7 +7,7 @@ from typing import Any
 from greenpool.core.stats import Stats
 from greenpool.integrations import needs
 from greenpool.integrations.urllib3.family import Family
-from greenpool.integrations.urllib3.managers import serve_manager, take_options
+from greenpool.integrations.urllib3.managers import adopt_manager, take_options
 
 with needs("requests", extra="requests"):
     from requests.adapters import HTTPAdapter
@@ -32,13 +32,13 @@ class Adapter(HTTPAdapter):
 
     def init_poolmanager(self, *args: Any, **kwargs: Any) -> None:
         super().init_poolmanager(*args, **kwargs)
-        serve_manager(self.poolmanager, self.family)
+        adopt_manager(self.poolmanager, self.family)
 
     def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:
         is_new = proxy not in self.proxy_manager
         manager = super().proxy_manager_for(proxy, **proxy_kwargs)
         if is_new:
-            serve_manager(manager, self.family, self._shared_idle)
+            adopt_manager(manager, self.family, self._shared_idle)
         return manager
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class SharingSessions:
         adapters = getattr(session, "adapters", None)
         for adapter in adapters.values() if isinstance(adapters, dict) else ():
             if type(adapter) is HTTPAdapter:
-                serve_manager(adapter.poolmanager, self._family, self._shared_idle)
+                adopt_manager(adapter.poolmanager, self._family, self._shared_idle)
                 vars(adapter).update(family=self._family, _shared_idle=self._shared_idle)
                 adapter.__class__ = Adapter
         return session

@@ -1,21 +1,24 @@
 """The drop-in where the process is not patched, is patched late, or is watched by other tools."""
 
-import os
 import pickle
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 
 import gevent
 import pytest
+import requests
 import urllib3
 from urllib3.exceptions import ConnectTimeoutError, NewConnectionError
 
 import greenpool
+from greenpool.integrations.requests import Adapter
 from greenpool.integrations.urllib3 import PoolManager
-from tests.recorder import OK, Recorder
+from tests.recorder import OK, Recorder, reply
 from tests.servers.content import file_content
 from tests.servers.process import free_port
-from tests.support import eventually, run_python
+from tests.support import eventually, open_descriptors, run_python
 
 
 @pytest.mark.parametrize("body", [None, [b"x"]], ids=["plain", "framed by urllib3"])
@@ -56,26 +59,74 @@ def test_a_replaced_resolver_is_obeyed_in_a_process_that_is_never_patched(nginx,
         PoolManager(retries=False).request("GET", nginx.url)
 
 
-def test_the_patch_costs_short_lived_threads_no_descriptors(nginx):
-    manager = urllib3.PoolManager()
-    with greenpool.patch_urllib3():
-        before = len(os.listdir("/dev/fd"))
-        for _ in range(20):
-            with ThreadPoolExecutor(1) as thread:
-                assert thread.submit(manager.request, "GET", nginx.url).result().status == 200
-        assert len(os.listdir("/dev/fd")) < before + 10
-    manager.clear()
+def on_a_new_thread(function, *args, **named):
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(function, *args, **named)
+        eventually(future.done)
+    return future.result()
 
 
-def test_a_failure_on_greenpool_adds_no_slot_to_the_queue_that_threads_use(nginx):
+@pytest.mark.parametrize("interface", ["Session", "requests.get", "Adapter"])
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_short_lived_threads_share_a_connection_and_leave_nothing(nginx, certs, interface, scheme):
+    def serial():
+        return on_a_new_thread(get, f"{url}/connection", verify=certs.ca).text
+
+    url = nginx.url if scheme == "http" else nginx.https_h1_url
+    with requests.Session() as session, ExitStack() as cleanup:
+        if interface == "Adapter":
+            session.mount(url, Adapter())
+        else:
+            cleanup.enter_context(greenpool.patch_urllib3(shared_idle_timeout=40))
+        get = requests.get if interface == "requests.get" else session.get
+        first, before = serial(), open_descriptors()
+        assert {serial() for _ in range(20)} == {first}
+        eventually(lambda: open_descriptors() <= before)
+
+
+def test_threads_that_only_read_a_response_leave_nothing():
+    turns = []
+    steps = [reply(b"x" * 10)[:-10]]
+    for number in range(10):
+        steps += [partial(eventually, lambda number=number: len(turns) > number), b"x"]
+    with Recorder(steps) as server, PoolManager() as manager:
+        response = manager.request("GET", server.url, preload_content=False)
+        before = open_descriptors()
+        for _ in range(10):
+            gevent.spawn_later(0.01, turns.append, True)
+            assert on_a_new_thread(response.read1, 1) == b"x"
+        eventually(lambda: open_descriptors() <= before)
+
+
+def test_a_failure_on_greenpool_adds_no_slot_to_the_stock_queue(nginx):
     pool = urllib3.connection_from_url(nginx.url, maxsize=1, block=True, retries=False)
-    with greenpool.patch_urllib3(), ThreadPoolExecutor(1) as thread:
-        held = thread.submit(pool.urlopen, "GET", "/", preload_content=False).result()
-        served = pool.urlopen("GET", "/", preload_content=False)
+    held = pool.urlopen("GET", "/", preload_content=False)
+    with greenpool.patch_urllib3():
+        pooled = pool.urlopen("GET", "/", preload_content=False)
         with pytest.raises(ConnectTimeoutError) as caught:
             pool.urlopen("GET", "/", timeout=0.01)
-        assert held.read() == served.read()
+        assert held.read() == pooled.read()
     assert pickle.loads(pickle.dumps(caught.value)).args == caught.value.args
+
+
+def test_bare_calls_to_many_origins_keep_within_the_limit_on_descriptors(nginx):
+    script = """
+        from gevent import monkey; monkey.patch_all()
+        import contextlib, os, resource, sys, greenpool, requests
+
+        def visit(number):  # each login has a pool of its own, as each origin would
+            proxy = sys.argv[1].replace("//", f"//user{number}:x@")
+            return requests.get(sys.argv[1], proxies={"http": proxy}).status_code
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        patch = greenpool.patch_urllib3(shared_idle_timeout=40)
+        print(*{visit(number) for number in range(200)}, 20 < patch.stats().idle < 100)
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(1)
+        print(visit(200))
+    """
+    assert run_python(script, nginx.url).split() == ["200", "True", "200"]
 
 
 @pytest.mark.parametrize(
@@ -90,11 +141,9 @@ def test_a_response_can_be_read_after_its_thread_has_ended(certs, headers, secur
     steps = [OK[:-1], lambda: eventually(lambda: begun), OK[-1:]]
     with Recorder(steps, certs.server_context() if secure else None) as server:
         manager = PoolManager(ca_certs=certs.ca, timeout=20, maxsize=1, block=True)
-        with ThreadPoolExecutor(1) as thread:
-            future = thread.submit(start)
-            eventually(future.done)
+        response = on_a_new_thread(start)
         begun.append(True)
-        assert future.result().read() == b"ok"
+        assert response.read() == b"ok"
         assert start().read() == b"ok"
 
 

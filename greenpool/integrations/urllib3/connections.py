@@ -11,19 +11,15 @@ from typing import Any
 import gevent
 from urllib3.util import Timeout
 
-from greenpool.core.hubs import FOREVER, post
+from greenpool.core.connection import Connection
+from greenpool.core.hubs import FOREVER
 from greenpool.core.loans import current_error
 from greenpool.core.token import Token
-from greenpool.integrations.urllib3.contexts import standing_in
+from greenpool.core.uri_pool import URIPool
+from greenpool.integrations.urllib3.contexts import context_proxies
 from greenpool.integrations.urllib3.exchanges import ExchangeMixin
-from greenpool.integrations.urllib3.family import Berth, Family, Lender
 from greenpool.integrations.urllib3.hooks import watch_exchanges
-from greenpool.integrations.urllib3.sockets import (
-    Socket,
-    SocketChannel,
-    SSLSocket,
-    open_socket,
-)
+from greenpool.integrations.urllib3.sockets import Socket, SocketChannel, SSLSocket, open_socket
 from greenpool.integrations.urllib3.support import is_supported
 from greenpool.wire import tcp
 from greenpool.wire.http1 import Http1
@@ -39,15 +35,55 @@ _KNOWN = {
 _MAX_HEADER_SIZE = 100 * 64 * 1024
 
 
-class Pooled(ExchangeMixin):
+class Holder(Connection["Holder"]):
+    """What the pool sees of one of urllib3's connections. Its first borrower puts one in it.
+
+    Connecting in the caller's greenlet keeps urllib3's timeouts, errors and hooks as they are.
+    """
+
+    deferred = movable = True
+    #: ``None`` during a loan too: the connection holds the token, so that a dropped one is missed.
+    connection: ConnectionMixin | None = None
+
+    def lend(self) -> Holder:
+        return self
+
+    def is_open(self) -> bool:
+        return self.connection is None or self.connection.is_fresh()
+
+    def move(self) -> None:
+        if self.connection is not None:
+            self.connection.move()
+
+    def reset(self, raw: Holder, error: BaseException | None) -> bool:
+        return self.connection is not None
+
+    def fileno(self) -> int | None:
+        sock = None if self.connection is None else self.connection.sock
+        return None if sock is None else int(sock.fileno())
+
+    def close(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            connection.close()
+
+
+class HolderMaker:
+    deferred = True
+
+    def make_connection(self, uri: str) -> Holder:
+        return Holder()
+
+
+class ConnectionMixin(ExchangeMixin):
     """Mixed into one of urllib3's or botocore's connection classes."""
 
-    family: Family
     #: The pool's TLS settings, as they were for the request that made it.
-    settings: tuple[Any, ...]
+    settings: tuple[Any, ...] = ()
+    #: The connect timeout of a request that has none.
+    connect_limit = FOREVER
 
-    _loan: tuple[Lender, Token[Berth]] | None = None
-    _hub: Any
+    _loan: tuple[URIPool[Holder], Token[Holder]] | None = None
     _handshake: gevent.Timeout | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,88 +93,117 @@ class Pooled(ExchangeMixin):
 
     # The loan
 
-    def move_in(self, lender: Lender, token: Token[Berth]) -> None:
-        self._loan = (lender, token)
-        self._hub = gevent.get_hub()
+    def begin_loan(self, pool: URIPool[Holder], token: Token[Holder]) -> None:
+        token.raw.connection = None
+        self._loan = (pool, token)
 
-    def give_back(self) -> None:
-        """End the loan, if there is one, keeping the connection only if it is clean."""
+    def end_loan(self) -> None:
+        """End the loan, if there is one, keeping the connection only if it is clean. May yield."""
         if self._loan is None:
             return
         if type(current_error()) is GeneratorExit:  # perhaps a dropped stream's finalizer
-            self.give_back_soon()
+            self.discard_soon()
             return
-        (lender, token), self._loan = self._loan, None
+        (pool, token), self._loan = self._loan, None
         try:
-            if self._finish():
-                token.raw.occupant = self
+            if self._exchange is not None and self.sock is not None and self._exchange.finish():
+                self._file = None
+                token.raw.connection = self
             else:
                 self._leave_to_reader()
         finally:
-            lender.restore(token)
+            pool.restore(token)
 
-    def give_back_soon(self) -> None:
+    def discard_soon(self) -> None:
         """Have the pool end the loan and close the connection. Safe in a finalizer."""
         if self._loan is not None:
-            (lender, token), self._loan = self._loan, None
-            token.raw.occupant = self
-            lender.discard_soon(token)
+            (pool, token), self._loan = self._loan, None
+            token.raw.connection = self
+            pool.discard_soon(token)
 
     def hang_up(self) -> None:
         """Close the socket and end the loan. urllib3 still needs what ``close`` would forget."""
-        sock, self.sock = self.sock, None
-        if self._channel is not None:
-            self._channel.close()
-        elif sock is not None:
-            sock.close()
-        self.give_back()
+        self._close_socket()
+        self.end_loan()
 
-    def is_quiet(self) -> bool:
+    def close(self) -> None:
+        # http.client closes a connection before it reads a body that ends with the connection.
+        if self._awaiting_head:
+            return
+        self._close_socket()
+        self._file = self._asked = None
+        self.used = False
+        super().close()
+        self.end_loan()
+
+    def is_fresh(self) -> bool:
         return self._exchange is not None and self._exchange.is_fresh()
 
-    def _finish(self) -> bool:
-        """Say whether the parser saw a whole, final reply to a whole request, and no more."""
-        if self._exchange is None or self.sock is None or not self._exchange.finish():
-            return False
-        self._file = None
-        return True
+    def move(self) -> None:
+        if self._channel is not None:
+            self._channel.move()
 
     def _leave_to_reader(self) -> None:
         """A response that is released early can still be read, so it gets the socket."""
         file, channel = self._file, self._channel
-        if channel is None or channel.closed or file is None or file.isclosed():
-            self.hang_up()
-            return
-        weakref.finalize(file, post, self._hub, channel.close).atexit = False
-        self.sock = self._file = self._channel = self._exchange = None
+        if channel is not None and not (channel.closed or file is None or file.isclosed()):
+            weakref.finalize(file, channel.close).atexit = False
+            self.sock = self._file = self._channel = None
+        self._close_socket()
+
+    def _close_socket(self) -> None:
+        socket_or_channel = self._channel or self.sock
+        self.sock = self._channel = self._exchange = None
+        if socket_or_channel is not None:
+            socket_or_channel.close()
 
     # Connecting
 
     def connect(self) -> None:
-        """Connect as urllib3 does, under the family's limit if the request has none. Yields."""
+        """Connect as urllib3 does, and tell the pool how that went. Yields."""
+        while True:
+            started = monotonic()
+            try:
+                self._connect_in_time()
+                break
+            except Exception as error:
+                if not (self._loan and self._loan[1].connect_failed(error, monotonic() - started)):
+                    raise
+                self._close_socket()  # the process was out of descriptors, and now has some
+        if self._loan is not None:
+            token = self._loan[1]
+            if self._channel is not None:
+                token.raw.local_address = tcp.local_address(self._channel.sock)
+            token.raw.connection = self  # for a moment, so that the pool can see its descriptor
+            try:
+                token.connected(monotonic() - started)
+            finally:
+                token.raw.connection = None
+
+    def _connect_in_time(self) -> None:
         asked = self.timeout
         timeout = Timeout.resolve_default_timeout(asked)
-        limit = min(self.family.options.connect_timeout, FOREVER)
+        limit = min(self.connect_limit, FOREVER)
         self.timeout = limit if timeout is None else timeout
         late = TimeoutError("the handshake timed out")
-        self._handshake = gevent.Timeout(max(limit, self.timeout), late)
+        secure = hasattr(self, "ssl_context")
+        if secure or self._tunnel_host:
+            self._handshake = gevent.Timeout(max(limit, self.timeout), late)
         self._channel = self._exchange = None
-        started = monotonic()
         try:
-            with standing_in(self) if hasattr(self, "ssl_context") else nullcontext():
+            with context_proxies(self) if secure else nullcontext():
                 super().connect()
-            self._open_channel(timeout)
-        except Exception as error:
-            if self._loan is not None:
-                self._loan[0].failed_to_connect(error, monotonic() - started)
-            raise
         finally:
-            self._handshake.close()
+            if self._handshake is not None:
+                self._handshake.close()
             self._handshake = None
             self.timeout = asked
             del late  # its traceback holds this frame
-        if self._loan is not None:
-            self._loan[0].connected(self._loan[1].raw, monotonic() - started)
+        if self.sock is not None:
+            self.sock.settimeout(timeout)
+        if isinstance(getattr(self.sock, "socket", self.sock), (Socket, SSLSocket)):
+            self._channel = SocketChannel(self.sock)
+            self._exchange = Http1(self._channel, _MAX_HEADER_SIZE)
 
     def _new_conn(self) -> Any:
         sock = open_socket(super()._new_conn)
@@ -147,35 +212,12 @@ class Pooled(ExchangeMixin):
             self._handshake.start()
         return sock
 
-    def _open_channel(self, timeout: float | None) -> None:
-        if self.sock is not None:
-            self.sock.settimeout(timeout)
-        outer = getattr(self.sock, "socket", self.sock)
-        if not isinstance(outer, (Socket, SSLSocket)):
-            return
-        self._channel = SocketChannel(self.sock)
-        self._exchange = Http1(self._channel, _MAX_HEADER_SIZE)
-        if self._loan is not None:
-            self._loan[1].raw.local_address = tcp.local_address(outer)
 
-    def close(self) -> None:
-        # http.client closes a connection before it reads a body that ends with the connection.
-        if self._awaiting_head:
-            return
-        channel, self._channel, self._exchange = self._channel, None, None
-        self._file = self._asked = None
-        if channel is not None and self.used:
-            channel.close()
-        self.used = False
-        super().close()
-        self.give_back()
-
-
-_OURS = {*vars(Pooled), *vars(ExchangeMixin), "family", "settings", "_hub"} - {"_response_received"}
+_OURS = {*vars(ConnectionMixin), *vars(ExchangeMixin)} - {"_response_received"}
 
 
 @cache
-def pooled_connection_class(stock: object) -> type[Pooled] | None:
+def pooled_connection_class(stock: object) -> type[ConnectionMixin] | None:
     """Return the pooled twin of a connection class, or ``None`` if it is not one that we know."""
     if not isinstance(stock, type) or f"{stock.__module__}.{stock.__qualname__}" not in _KNOWN:
         return None
@@ -183,4 +225,4 @@ def pooled_connection_class(stock: object) -> type[Pooled] | None:
         return None
     members = {"_watch": watch_exchanges(stock), "__module__": __name__}
     # The same name, since it shows in urllib3's messages.
-    return type(stock.__name__, (Pooled, stock), members)
+    return type(stock.__name__, (ConnectionMixin, stock), members)

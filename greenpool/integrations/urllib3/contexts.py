@@ -48,8 +48,8 @@ def is_plain(context: Any) -> bool:
     )
 
 
-def can_stand_in(kind: Any) -> bool:
-    """Say whether only urllib3's own code would see a stand-in. A hook expects a real context."""
+def can_proxy_contexts(kind: Any) -> bool:
+    """Say whether only urllib3 would see a ``ContextProxy``. A hook expects a real context."""
     return (
         is_original(kind.connect)
         and is_original(_stock.ssl_wrap_socket)
@@ -60,14 +60,14 @@ def can_stand_in(kind: Any) -> bool:
 def _passed_on(name: str) -> Any:
     native = getattr(_ssl._SSLContext, name)  # its setter works in any patch order
 
-    def set_(self: StandIn, value: Any) -> None:
+    def set_(self: ContextProxy, value: Any) -> None:
         if value != getattr(self._context, name):
             native.__set__(self._context, value)
 
     return property(lambda self: getattr(self._context, name), set_)
 
 
-class StandIn(CooperativeContext):
+class ContextProxy(CooperativeContext):
     """Lets urllib3 set a context up as it always does, but loads no file twice."""
 
     verify_mode = _passed_on("verify_mode")
@@ -95,20 +95,20 @@ class StandIn(CooperativeContext):
 
 
 @contextmanager
-def standing_in(connection: Any) -> Iterator[None]:
-    """Have an ``HTTPSConnection`` use stand-ins, to its origin and its proxy, for one connect."""
+def context_proxies(connection: Any) -> Iterator[None]:
+    """Have an ``HTTPSConnection`` use a ``ContextProxy`` for each handshake, for one connect."""
     given, config = connection.ssl_context, connection.proxy_config
     proxy = connection.proxy
     try:
         checks = (connection.assert_hostname, connection.assert_fingerprint)
         identity = (connection.cert_file, connection.key_file, connection.key_password)
-        connection.ssl_context = StandIn(given or _default(connection, checks, identity))
+        connection.ssl_context = ContextProxy(given or _default(connection, checks, identity))
         if proxy is not None and proxy.scheme == "https" and config is not None:
             outer = config.ssl_context
             if outer is None and (given is None or connection.proxy_is_tunneling):
                 checks = (config.assert_hostname, config.assert_fingerprint)
                 outer = _default(connection, checks, (None, None, None))
-            connection.proxy_config = config._replace(ssl_context=outer and StandIn(outer))
+            connection.proxy_config = config._replace(ssl_context=outer and ContextProxy(outer))
         yield
     finally:
         connection.ssl_context, connection.proxy_config = given, config
@@ -150,7 +150,7 @@ def _build(settings: tuple[Any, ...], authorities: tuple[Any, ...]) -> ssl.SSLCo
         context.load_default_certs()
         return context
     try:
-        StandIn(context).load_verify_locations(*authorities)
+        ContextProxy(context).load_verify_locations(*authorities)
     except OSError as error:
         raise SSLError(error) from error
     return context

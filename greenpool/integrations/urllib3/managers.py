@@ -12,7 +12,7 @@ from urllib3.poolmanager import key_fn_by_scheme
 from greenpool.core.stats import Stats
 from greenpool.integrations.urllib3.early_imports import mend_early_imports
 from greenpool.integrations.urllib3.family import DropInOptions, Family
-from greenpool.integrations.urllib3.pools import serve
+from greenpool.integrations.urllib3.pools import adopt
 
 _STOCK_KEYS = tuple(key_fn_by_scheme.values())
 _STOCK_FIND = urllib3.PoolManager.connection_from_pool_key
@@ -24,7 +24,7 @@ def take_options(keywords: dict[str, Any]) -> DropInOptions:
     return cast(DropInOptions, {name: keywords.pop(name) for name in names})
 
 
-def serve_manager(manager: Any, family: Family, shared_idle: float = 0.0) -> None:
+def adopt_manager(manager: Any, family: Family, shared_idle: float = 0.0) -> None:
     """Have a manager put each pool that it makes on greenpool."""
     manager.pool_classes_by_scheme = {
         scheme: partial(_make_pool, kind, family, shared_idle)
@@ -34,7 +34,7 @@ def serve_manager(manager: Any, family: Family, shared_idle: float = 0.0) -> Non
 
 def _make_pool(kind: type, family: Family, shared_idle: float, /, *args: Any, **kwargs: Any) -> Any:
     mend_early_imports()
-    return serve(kind(*args, **kwargs), family, shared_idle)
+    return adopt(kind(*args, **kwargs), family, shared_idle)
 
 
 def remembering_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,7 +82,7 @@ class PoolManager(urllib3.PoolManager):
 
     def _new_pool(self, *args: Any, **kwargs: Any) -> Any:
         mend_early_imports()
-        return serve(super()._new_pool(*args, **kwargs), self.family)
+        return adopt(super()._new_pool(*args, **kwargs), self.family)
 
 
 class ProxyManager(PoolManager, urllib3.ProxyManager):

@@ -14,12 +14,12 @@ from greenpool.core.options import check_seconds
 from greenpool.integrations.urllib3.early_imports import mend_early_imports
 from greenpool.integrations.urllib3.family import DropInOptions, Family
 from greenpool.integrations.urllib3.managers import remembering_keys
-from greenpool.integrations.urllib3.pools import Served, serve
+from greenpool.integrations.urllib3.pools import PoolMixin, adopt
 from greenpool.integrations.urllib3.support import is_supported
 from greenpool.wire.private.requests import HELPERS
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
 SHARED_IDLE_TIMEOUT = 2.0
 
@@ -34,9 +34,9 @@ class Patch(Family):
 
     def undo(self) -> None:
         """Send later requests to stock code. Those in flight or queued run on to their ends."""
-        if Family.everyones is self:
-            Family.everyones = None
-        self.closed = True
+        if Family.installed is self:
+            Family.installed = None
+        self.undone = True
         self._changes.close()
         for pool in self.pools():
             if pool.stats().waiting or pool.stats().borrowed:
@@ -44,14 +44,16 @@ class Patch(Family):
             else:
                 pool.close()
 
-    def __enter__(self) -> Self:
-        return self
+    def close(self, timeout: float = 0) -> None:
+        """Undo the patch, and give requests ``timeout`` seconds to end. May yield."""
+        self.undo()
+        super().close(timeout)
 
     def __exit__(self, *exc_info: object) -> None:
         self.undo()
 
     def _install(self) -> None:
-        Family.everyones = self
+        Family.installed = self
         if not is_supported():
             return
         # Every request passes here first, in whatever subclass, and no other tool wraps it. So
@@ -88,7 +90,7 @@ class Patch(Family):
 
     def _adopting(self, stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def _get_timeout(pool: Any, timeout: Any) -> Any:
-            if not isinstance(pool, Served) and isinstance(serve(pool, self), Served):
+            if not isinstance(pool, PoolMixin) and isinstance(adopt(pool, self), PoolMixin):
                 return pool._get_timeout(timeout)
             return stock(pool, timeout)
 
@@ -104,7 +106,7 @@ def patch_urllib3(
     ``shared_idle_timeout`` is how long calls like ``requests.get`` keep a connection for each
     other: 2 seconds by default, and 0 for never.
     """
-    current = Family.everyones
+    current = Family.installed
     if isinstance(current, Patch) and shared_idle_timeout is None and not options:
         return current
     idle = SHARED_IDLE_TIMEOUT if shared_idle_timeout is None else shared_idle_timeout

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import re
 import socket
+from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
 from functools import cache
 from operator import attrgetter
+from queue import Empty, Full
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -21,12 +23,19 @@ from urllib3.exceptions import (
 )
 
 from greenpool.core.errors import BorrowTimeout, PoolClosed, PoolFull
+from greenpool.core.options import PoolOptions
 from greenpool.core.token import Token
-from greenpool.integrations.urllib3.connections import Pooled, pooled_connection_class
-from greenpool.integrations.urllib3.contexts import can_stand_in, is_plain
-from greenpool.integrations.urllib3.family import Berth, Family, Lender
+from greenpool.core.uri_pool import URIPool
+from greenpool.integrations.urllib3.connections import (
+    ConnectionMixin,
+    Holder,
+    HolderMaker,
+    pooled_connection_class,
+)
+from greenpool.integrations.urllib3.contexts import can_proxy_contexts, is_plain
+from greenpool.integrations.urllib3.family import Family
 from greenpool.integrations.urllib3.hooks import dialing
-from greenpool.integrations.urllib3.sockets import REAL_SOCKETS, in_blocking_thread, is_unpatched
+from greenpool.integrations.urllib3.sockets import REAL_SOCKETS
 from greenpool.integrations.urllib3.support import is_supported
 from greenpool.wire.contexts import file_versions
 from greenpool.wire.http1 import PEER_GONE
@@ -47,6 +56,7 @@ _MUTABLE = ("ca_certs", "ca_cert_dir", "cert_file", "key_file", "cert_reqs")
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 
 _STOCK_MODULE = vars(connectionpool)
+_MAKER = HolderMaker()
 
 _settings_of = attrgetter(*_MUTABLE)
 _logs_in = re.compile(r"authorization: *(?:b['\"])?(?:ntlm|negotiate|kerberos)\b", re.I).search
@@ -57,13 +67,13 @@ _timeout: ContextVar[Timeout] = ContextVar("timeout")
 _bypassed = ContextVar("bypassed", default=False)
 
 
-class Served(_Stock):
-    """Mixed into a pool class. Whatever it cannot serve goes to the stock methods."""
+class PoolMixin(_Stock):
+    """Mixed into a pool class. Whatever greenpool cannot carry goes to the stock methods."""
 
     _family: Family
     #: How long a connection that other pools may use can be idle. 0: there are none.
     _shared_idle = 0.0
-    _own: Lender | None = None
+    _own: URIPool[Holder] | None = None
 
     def close(self) -> None:
         super().close()
@@ -90,27 +100,24 @@ class Served(_Stock):
         settings = _settings_of(self) if isinstance(self, HTTPSConnectionPool) else ()
         if self._shared_idle and not dialing.untouched():
             self._shared_idle = 0.0  # the program expects to see this call's connect
-        lender = self._lender(settings)
         while True:
-            token = self._borrow(lender, timeout)
-            berth = token.raw
-            connection = berth.occupant
+            pool, token = self._borrow(settings, timeout)
+            connection = token.raw.connection
             if connection is None or connection.settings == settings:
                 break
-            lender.discard(token)
-        berth.occupant = None
+            pool.discard(token)
         if connection is None:
             try:
-                connection = self._new_pooled(kind, settings)
+                connection = self._new_connection(kind, settings)
             except BaseException:
-                lender.restore(token)
+                pool.restore(token)
                 raise
-        connection.move_in(lender, token)
+        connection.begin_loan(pool, token)
         return connection
 
     def _put_conn(self, conn: Any) -> None:
-        if isinstance(conn, Pooled):
-            conn.give_back()
+        if isinstance(conn, ConnectionMixin):
+            conn.end_loan()
         # After a failure, ``None`` comes back for our connections too, and for none at all.
         elif conn is not None or self.pool is None or not (_bypassed.get() or self.pool.full()):
             super()._put_conn(conn)
@@ -119,12 +126,12 @@ class Served(_Stock):
         try:
             super()._prepare_proxy(conn)
         except BaseException:
-            if isinstance(conn, Pooled):
+            if isinstance(conn, ConnectionMixin):
                 conn.hang_up()
             raise
 
     def _make_request(self, conn: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(conn, Pooled):
+        if not isinstance(conn, ConnectionMixin):
             return super()._make_request(conn, method, url, *args, **kwargs)
         if self._family.read_timeout < math.inf:
             timeout = self._get_timeout(kwargs.get("timeout", Timeout.DEFAULT_TIMEOUT))
@@ -150,7 +157,7 @@ class Served(_Stock):
             conn.hang_up()
             raise
 
-    def _prepare_shared(self, conn: Pooled, method: str, **kwargs: Any) -> None:
+    def _prepare_shared(self, conn: ConnectionMixin, method: str, **kwargs: Any) -> None:
         """The caller expects a new connection, so give it one unless a used one will do."""
         fields = (*(kwargs.get("headers") or {}).items(), *self.proxy_headers.items())
         if _logs_in("\n".join([f"{name}: {value}" for name, value in fields])):
@@ -160,13 +167,12 @@ class Served(_Stock):
             return
         self._renew(conn, kwargs.get("timeout"))
 
-    def _renew(self, conn: Pooled, timeout: Timeout | None) -> None:
-        """Give ``conn`` an empty berth in place of the one it has."""
+    def _renew(self, conn: ConnectionMixin, timeout: Timeout | None) -> None:
+        """Close ``conn``, and give it a new loan in which to connect again. May yield."""
         tunnelled = conn.proxy_is_tunneling
         conn.hang_up()
         conn.close()
-        lender = self._lender(conn.settings)
-        conn.move_in(lender, self._borrow(lender, None, fresh=True))
+        conn.begin_loan(*self._borrow(conn.settings, None, fresh=True))
         if tunnelled:
             conn.timeout = (timeout or self.timeout).connect_timeout  # type: ignore[assignment]
             try:
@@ -175,37 +181,41 @@ class Served(_Stock):
                 self._raise_timeout(error, str(self.proxy), conn.timeout)
                 raise
 
-    def _connection_class(self) -> type[Pooled] | None:
+    def _connection_class(self) -> type[ConnectionMixin] | None:
         """Return the class of our connections, or ``None`` if this request is not for us."""
-        if self._family.closed:
-            if Family.everyones is None:
+        if self._family.undone:
+            if Family.installed is None:
                 return None
-            self._family, self._own, self._shared_idle = Family.everyones, None, 0.0
+            self._family, self._shared_idle = Family.installed, 0.0
+            vars(self).pop("_own", None)
         if self.pool is None or socket.socket not in REAL_SOCKETS:
-            return None
-        if self._family is Family.everyones and in_blocking_thread():
             return None
         if getattr(self._new_conn, "__globals__", None) is not _STOCK_MODULE:
             return None
         kind = pooled_connection_class(self.ConnectionCls)
         if kind is not None and self.scheme == "https":
-            if not can_stand_in(self.ConnectionCls):
+            if not can_proxy_contexts(self.ConnectionCls):
                 return None
             outer = self.proxy_config and self.proxy_config.ssl_context
             if not (is_plain(self.conn_kw.get("ssl_context")) and (not outer or is_plain(outer))):
                 return None
         return kind
 
-    def _lender(self, settings: tuple[Any, ...]) -> Lender:
+    def _backing_pool(self, settings: tuple[Any, ...]) -> URIPool[Holder]:
+        """Return the greenpool pool that stands in for the queue."""
+        family = self._family
         if self._shared_idle:
             origin = self._origin()
             route = (repr(self.conn_kw), *self.proxy_headers.items())
             key = (origin, route, settings, file_versions(*settings[:4]))
-            return self._family.shared_lender(origin, key, self._shared_idle)
+            idle = min(self._shared_idle, family.options.idle_timeout)
+            return family.shared_pool(key, origin, _MAKER, idle_timeout=idle)
         if self._own is None:
             cap = self.pool.maxsize if self.block and self.pool is not None else 0
-            own = self._family.own_lender(self._origin(), cap or math.inf)
-            self._own = self._own or own  # another thread may have come first
+            options: PoolOptions = {"max_size": cap} if 0 < cap < family.options.max_size else {}
+            own = family.new_pool(self._origin(), _MAKER, **options)
+            # Of threads that get here together, only one may succeed, or each would have a cap.
+            return vars(self).setdefault("_own", own)  # type: ignore[no-any-return]
         return self._own
 
     def _origin(self) -> str:
@@ -214,14 +224,14 @@ class Served(_Stock):
         return f"{self.scheme}://{host}" if usual else f"{self.scheme}://{host}:{self.port}"
 
     def _borrow(
-        self, lender: Lender, pool_timeout: float | None, fresh: bool = False
-    ) -> Token[Berth]:
+        self, settings: tuple[Any, ...], pool_timeout: float | None, fresh: bool = False
+    ) -> tuple[URIPool[Holder], Token[Holder]]:
         """Borrow, and fail with the error that urllib3's callers are ready for. May yield."""
         try:
-            if lender.max_size == math.inf:
-                token = lender.borrow(timeout=math.inf, fresh=fresh)
-            else:
-                token = _queue_for(lender, pool_timeout, self._family.options.borrow_timeout, fresh)
+            pool = self._backing_pool(settings)
+            if pool.max_size == math.inf:
+                return pool, pool.borrow(timeout=math.inf, fresh=fresh)
+            return pool, _queue_for(pool, pool_timeout, self._family.options.borrow_timeout, fresh)
         except PoolClosed:
             raise ClosedPoolError(self, "Pool is closed.") from None
         except PoolFull as error:
@@ -232,16 +242,16 @@ class Served(_Stock):
                 raise ConnectTimeoutError(None, str(error)) from error
             text = "Pool is empty and a new connection can't be opened due to blocking mode."
             raise EmptyPoolError(self, text) from error
-        self._family.borrows += 1
-        return token
 
-    def _new_pooled(self, kind: type[Pooled], settings: tuple[Any, ...]) -> Pooled:
+    def _new_connection(
+        self, kind: type[ConnectionMixin], settings: tuple[Any, ...]
+    ) -> ConnectionMixin:
         twin = copy(self)  # whose settings no other request can change
         vars(twin).update(zip(_MUTABLE, settings, strict=False))
         self.num_connections += 1
         connection: Any = twin._new_conn()
         connection.__class__ = kind
-        connection.family = self._family
+        connection.connect_limit = self._family.options.connect_timeout
         connection.settings = settings
         return connection  # type: ignore[no-any-return]
 
@@ -250,47 +260,54 @@ def _can_resend(method: str, body: object, methods: frozenset[str]) -> bool:
     return method in methods and (body is None or isinstance(body, (bytes, str)))
 
 
-def _queue_for(lender: Lender, asked: float | None, limit: float, fresh: bool) -> Token[Berth]:
+def _queue_for(
+    pool: URIPool[Holder], asked: float | None, limit: float, fresh: bool
+) -> Token[Holder]:
     """Borrow within ``asked`` seconds, or else the request's connect timeout. May yield."""
     request = _timeout.get(None)
     if asked is None and request is not None:
         asked = Timeout.resolve_default_timeout(request.connect_timeout)
     seconds = limit if asked is None else min(float(asked), limit)
-    started = monotonic()
-    while True:
-        try:
-            token = lender.borrow(timeout=seconds, fresh=fresh)
-            break
-        except BorrowTimeout:
-            stats = lender.stats()
-            if stats.size - stats.idle + stats.waiting >= lender.max_size:
-                raise
-            seconds = 0.001  # there is room: making a berth just takes a turn of the loop
-    if request is not None and isinstance(request.total, (int, float)):
-        request.total = max(request.total - (monotonic() - started), 0.001)
+    if request is None or not isinstance(request.total, (int, float)):
+        return pool.borrow(timeout=seconds, fresh=fresh)
+    deadline = monotonic() + request.total
+    token = pool.borrow(timeout=seconds, deadline=deadline, fresh=fresh)
+    request.total = max(deadline - monotonic(), 0.001)
     return token
 
 
 @cache
-def _served_class(stock: type) -> type | None:
+def _pooled_class(stock: type) -> type | None:
     theirs = set(stock.__mro__) - set(HTTPSConnectionPool.__mro__)
     if any(_SEAMS.intersection(vars(kind)) for kind in theirs) or not is_supported():
         return None
     # The same name, since it shows in urllib3's messages.
-    return type(stock.__name__, (Served, stock), {"__module__": __name__})
+    return type(stock.__name__, (PoolMixin, stock), {"__module__": __name__})
 
 
-def serve(pool: Any, family: Family, shared_idle: float = 0.0) -> Any:
+def adopt(pool: Any, family: Family, shared_idle: float = 0.0) -> Any:
     """Put a urllib3 pool on greenpool, if it can be and is not yet, and return it.
 
     The object stays the same, because managers and responses may hold it already.
     """
-    kind = None if isinstance(pool, Served) else _served_class(type(pool))  # type: ignore[arg-type]
+    kind = None if isinstance(pool, PoolMixin) else _pooled_class(type(pool))  # type: ignore[arg-type]
     if kind is not None:
         pool._family = family
         pool._shared_idle = shared_idle
         pool.__class__ = kind
-        if not is_unpatched():  # or else other threads go on using them
-            for idle in filter(None, list(getattr(pool.pool, "queue", ()))):
-                idle.close()
+        if any(list(getattr(pool.pool, "queue", ()))):
+            _close_idle(pool.pool)
     return pool
+
+
+def _close_idle(stock_queue: Any) -> None:
+    """Take each connection out before closing it, since another thread may be about to use it."""
+    taken = []
+    with suppress(Empty):
+        while True:
+            taken.append(stock_queue.get(block=False))
+    with suppress(Full):
+        for _ in taken:
+            stock_queue.put(None, block=False)
+    for connection in filter(None, taken):
+        connection.close()

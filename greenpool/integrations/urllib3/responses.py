@@ -24,7 +24,7 @@ class HTTPResponse(urllib3.HTTPResponse):
     def __del__(self) -> None:
         connection: Any = getattr(self, "_connection", None)
         if connection is not None:
-            connection.give_back_soon()
+            connection.discard_soon()
 
 
 class FastResponse(HTTPResponse, Urllib3Response):

@@ -5,8 +5,6 @@ from __future__ import annotations
 import _socket
 import errno
 import math
-import socket
-import threading
 from collections.abc import Callable
 from functools import cache
 from types import FunctionType, SimpleNamespace
@@ -14,10 +12,11 @@ from typing import Any
 
 import gevent.socket
 import gevent.ssl
-from gevent import get_hub, getcurrent
+from gevent import get_hub
 from gevent.monkey import get_original
 from urllib3.util import connection
 
+from greenpool.core.threads import thread_of
 from greenpool.integrations.urllib3.hooks import dialing
 from greenpool.wire import dns, tcp
 from greenpool.wire.channel import Channel
@@ -49,22 +48,6 @@ class Socket(_AnyThread, gevent.socket.socket):
 
 class SSLSocket(_AnyThread, gevent.ssl.SSLSocket):
     """A TLS socket."""
-
-
-def is_unpatched() -> bool:
-    return socket.socket is _BLOCKING
-
-
-def in_blocking_thread() -> bool:
-    """Say whether this is an extra native thread of an unpatched process, outside any greenlet.
-
-    gevent frees neither the descriptors nor the resolver of such a thread's hub when it ends.
-    """
-    return (
-        is_unpatched()
-        and getcurrent().parent is None
-        and threading.current_thread() is not threading.main_thread()
-    )
 
 
 def open_socket(new_conn: Any) -> Any:
@@ -117,6 +100,11 @@ class SocketChannel(Channel):
         self.heard: list[bytes] | None = None
         #: Someone else has read from the socket, and may have left part of a TLS record behind.
         self.was_bypassed = False
+
+    def move(self) -> None:
+        # A thread that only reads another's response has a hub now, which must end with it.
+        thread_of(get_hub())
+        Channel.move(self)
 
     def recv_nowait(self) -> bytes | None:
         data = Channel.recv_nowait(self)
