@@ -97,7 +97,7 @@ class Coordinator(Generic[RawT]):
         return {
             "size": len(inventory.open),
             "idle": len(inventory.idle) + len(inventory.pinging),
-            "borrowed": len(self.loans.out),
+            "borrowed": len(self.loans.out) - len(self.loans.granted),
             "waiting": self.queue.count,
             "connecting": len(self.policy.attempts),
             "borrows": self.loans.count,
@@ -178,7 +178,9 @@ class Coordinator(Generic[RawT]):
         wanted = partial(waiter.accepts, now=now) if waiter.is_particular else None
         state = self.inventory.take(waiter.hub, now, wanted)
         if state is not None:
-            self._answer(waiter, self.loans.begin(state, waiter.greenlet, now))
+            loan = self.loans.begin(state, waiter.greenlet, now)
+            self.loans.granted.add(loan.watch)
+            self._answer(waiter, loan)
         return state is not None
 
     def _answer(self, waiter: Waiter, outcome: Loan | PoolError | None) -> None:

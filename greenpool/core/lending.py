@@ -179,6 +179,7 @@ class Lending(Generic[RawT]):
             if isinstance(outcome, Loan):
                 state = pool.loans.out.get(outcome.watch)
                 if state is not None and state.reason is None:
+                    pool.loans.granted.discard(outcome.watch)
                     waiter.outcome, outcome.since = None, monotonic()
                     return outcome, state
             self._withdraw(pool, waiter)
@@ -207,6 +208,7 @@ class Lending(Generic[RawT]):
         outcome, waiter.outcome = waiter.outcome, None
         pool.queue.leave(waiter)
         if isinstance(outcome, Loan):
+            pool.loans.granted.discard(outcome.watch)
             self._abort(pool, outcome, None)
         else:
             pool.settle(monotonic())

@@ -46,6 +46,8 @@ class Loans(Generic[RawT]):
     def __init__(self, on_drop: Callable[[ref[Loan]], object]) -> None:
         #: Oldest first. Weak, so that a dropped token is noticed. A grant to a waiter is one too.
         self.out: dict[ref[Loan], ConnectionState[RawT]] = {}
+        #: Those whose waiters have yet to wake.
+        self.granted: set[ref[Loan]] = set()
         #: A finalizer may append to this, in the middle of anything.
         self.strays: list[Stray] = []
         #: How many loans have been made since ``take_count``.
@@ -76,6 +78,7 @@ class Loans(Generic[RawT]):
         """Do as ``finish`` does, for a loan whose token will not come back."""
         if loan := watch():
             loan.holder = None
+        self.granted.discard(watch)
         return self.out.pop(watch, None)
 
     def take_count(self) -> int:

@@ -249,7 +249,7 @@ class Pooling(TransactionTestCase):
     def test_the_pool_waits_for_the_driver_to_try_every_host(self):
         options = {**connection.settings_dict["OPTIONS"], "connect_timeout": 3}
         with wrapper_with(HOST="127.0.0.1,localhost", OPTIONS=options) as wrapper:
-            assert wrapper.uri_pool._commons.options.connect_timeout == 6
+            assert wrapper.uri_pool._coordinator.options.connect_timeout == 6
             assert run(wrapper, "SELECT 7") == 7
             wrapper.close_pool()
 
