@@ -170,6 +170,9 @@ def run():
         yield race("botocore, get_object", lambda: s3_calls(url, ca), SMALL_BODY, 1000, 1.25)
         yield race("a new Session for each call", lambda: throwaway_session(url), SMALL_BODY, 500)
         yield race("a new manager for each call", lambda: throwaway_manager(url), SMALL_BODY, 500)
+        named = url.replace(nginx.host, "localhost")
+        closing = pool_calls(named, "/items", {"headers": {"Connection": "close"}}, fetch)
+        yield race("urllib3 pool, no keep-alive, by name", closing, SMALL_BODY, 1000)
         yield from bare_calls(url, secure, certs)
 
 

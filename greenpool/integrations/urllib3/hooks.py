@@ -20,6 +20,7 @@ _HOMES = frozenset(
         "http.cookiejar",
         "ntpath",
         "posixpath",
+        "requests.adapters",
         "requests.cookies",
         "requests.models",
         "requests.sessions",
@@ -63,7 +64,7 @@ class Watch:
             return False
         if not all(map(is_, functions, self._seen)):  # a proxy would pass for equal
             self._untouched = all(
-                is_original(function) and path.endswith(f".{function.__name__}")
+                is_original(function) and function.__name__ in path.split(".")
                 for path, function in zip(self._paths, functions, strict=False)
             )
             self._seen = functions

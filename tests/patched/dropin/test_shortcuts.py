@@ -14,6 +14,8 @@ import greenpool
 from greenpool.integrations.urllib3.shortcuts import SHORTCUTS
 from tests.recorder import Recorder, reply
 
+ADAPTER = requests.adapters.HTTPAdapter()
+
 
 def joined(rng, *parts):
     return "".join(rng.choices(parts, k=rng.randrange(4)))
@@ -22,7 +24,7 @@ def joined(rng, *parts):
 def prepared(session, url, **options):
     try:
         request = session.prepare_request(requests.Request("GET", url, **options))
-        return request.url, list(request.headers.items()), request.path_url
+        return request.url, list(request.headers.items()), ADAPTER.request_url(request, {})
     except (ValueError, AttributeError) as error:
         return type(error)
 

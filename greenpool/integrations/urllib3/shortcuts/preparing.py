@@ -10,16 +10,18 @@ from requests import PreparedRequest, adapters, models, sessions
 from requests.structures import CaseInsensitiveDict
 from urllib3 import HTTPHeaderDict
 
+from greenpool.integrations.urllib3.hooks import Watch
 from greenpool.integrations.urllib3.shortcuts.base import Shortcut
 
 #: No login, escape, dot segment or fragment, and nothing to quote or to put in lower case.
 _is_normal = re.compile(
     r"https?://[a-z0-9][-a-z0-9_.]*(?::(?P<port>[1-9][0-9]{0,4}))?"
-    r"(?:/(?!\.)[-\w.~!$&'()*+,=:@]*)+"
-    r"(?P<query>\?[-\w.~!$&'()*+,;=:@/?]+)?",
+    r"(?P<target>(?!//)(?:/(?!\.)[-\w.~!$&'()*+,=:@]*)+"
+    r"(?P<query>\?[-\w.~!$&'()*+,;=:@/?]+)?)",
     re.ASCII,
 ).fullmatch
 _is_plain_field = re.compile(r"[-\w]+\n[!-~][ -~]*", re.ASCII).fullmatch
+_fields = Watch("headers.__setitem__", headers=CaseInsensitiveDict)
 
 
 def _merge(
@@ -30,7 +32,7 @@ def _merge(
     if type(request_setting) is dict:
         if type(session_setting) is dict and not (request_setting or session_setting):
             return dict_class()
-        if type(session_setting) is dict_class is CaseInsensitiveDict:
+        if type(session_setting) is dict_class is CaseInsensitiveDict and _fields.untouched():
             store = session_setting._store.copy()
             for name, value in request_setting.items():
                 store[name.lower()] = (name, value)
@@ -51,7 +53,7 @@ def _prepare_url(stock: Any, self: Any, url: Any, params: Any) -> None:
 
 
 def _prepare_headers(stock: Any, self: Any, headers: Any) -> None:
-    if type(headers) is CaseInsensitiveDict:
+    if type(headers) is CaseInsensitiveDict and _fields.untouched():
         for name, value in headers._store.values():
             if not (type(name) is type(value) is str and _is_plain_field(f"{name}\n{value}")):
                 break
@@ -62,7 +64,12 @@ def _prepare_headers(stock: Any, self: Any, headers: Any) -> None:
 
 
 def _fill(stock: Any, self: Any, data: Any = None, **kwargs: Any) -> None:
-    if type(self) is CaseInsensitiveDict and type(data) is HTTPHeaderDict and not kwargs:
+    if (
+        type(self) is CaseInsensitiveDict
+        and type(data) is HTTPHeaderDict
+        and not kwargs
+        and _fields.untouched()
+    ):
         self._store = store = OrderedDict()
         for key, (name, *values) in data._container.items():
             store[key] = (name, ", ".join(values))
@@ -82,20 +89,24 @@ def _login_in(stock: Any, url: Any) -> Any:
     return ("", "") if type(url) is str and "@" not in url else stock(url)
 
 
+def _target(stock: Any, self: Any, request: Any, proxies: Any) -> Any:
+    url = type(request) is PreparedRequest and _is_normal(request.url or "")
+    if url and not vars(adapters)["select_proxy"](request.url, proxies):
+        return url["target"]
+    return stock(self, request, proxies)
+
+
 def _select_proxy(stock: Any, url: str, proxies: Any) -> Any:
     return stock(url, proxies) if proxies else None
 
 
-_SETTING_A_FIELD = "requests.structures.CaseInsensitiveDict.__setitem__"
-
 SHORTCUTS = (
-    Shortcut(sessions, "merge_setting", _merge, _SETTING_A_FIELD),
-    Shortcut(CaseInsensitiveDict, "__init__", _fill, _SETTING_A_FIELD),
+    Shortcut(sessions, "merge_setting", _merge),
+    Shortcut(CaseInsensitiveDict, "__init__", _fill),
     Shortcut(
         PreparedRequest,
         "prepare_headers",
         _prepare_headers,
-        _SETTING_A_FIELD,
         "requests.models.check_header_validity",
     ),
     Shortcut(models, "get_auth_from_url", _login_in),
@@ -107,6 +118,9 @@ SHORTCUTS = (
         "requests.models.requote_uri",
         "requests.models.urlencode",
         "requests.PreparedRequest._encode_params",
+    ),
+    Shortcut(
+        adapters.HTTPAdapter, "request_url", _target, "requests.PreparedRequest.path_url.fget"
     ),
     Shortcut(adapters, "select_proxy", _select_proxy),
 )
