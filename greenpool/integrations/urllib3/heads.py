@@ -56,9 +56,12 @@ def plain_fields(
 
 
 def _pairs_of(headers: Any) -> Any:
-    """requests' own mapping can give its fields without looking each one up."""
-    if type(headers).__module__ == "requests.structures" and hasattr(headers, "_store"):
+    """requests' and botocore's own mappings can give their fields without looking each one up."""
+    library = type(headers).__module__
+    if library == "requests.structures" and hasattr(headers, "_store"):
         return headers._store.values()
+    if library == "botocore.awsrequest" and hasattr(headers, "_dict"):
+        return zip(map(str, headers._dict), headers._dict.values(), strict=True)
     return headers.items()
 
 

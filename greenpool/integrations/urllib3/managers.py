@@ -43,7 +43,10 @@ def remembering_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
     def connection_from_context(manager: Any, request_context: dict[str, Any]) -> Any:
         try:
             make_key = manager.key_fn_by_scheme[request_context["scheme"]]
-            key = make_key in _STOCK_KEYS and _key_for(make_key, *request_context.items())
+            settings = request_context
+            if type(options := settings.get("socket_options")) is list:  # as botocore gives them
+                settings = {**settings, "socket_options": tuple(options)}
+            key = make_key in _STOCK_KEYS and _key_for(make_key, *settings.items())
         except (KeyError, TypeError):  # a setting that cannot be hashed, or one to complain of
             key = None
         if not key:

@@ -246,10 +246,12 @@ class PoolMixin(_Stock):
     def _new_connection(
         self, kind: type[ConnectionMixin], settings: tuple[Any, ...]
     ) -> ConnectionMixin:
-        twin = copy(self)  # whose settings no other request can change
-        vars(twin).update(zip(_MUTABLE, settings, strict=False))
-        self.num_connections += 1
-        connection: Any = twin._new_conn()
+        maker = self
+        if settings:
+            maker = copy(self)  # whose settings no other request can change
+            vars(maker).update(zip(_MUTABLE, settings, strict=True))
+            self.num_connections += 1
+        connection: Any = maker._new_conn()
         connection.__class__ = kind
         connection.connect_limit = self._family.options.connect_timeout
         connection.settings = settings

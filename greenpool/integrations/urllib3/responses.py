@@ -30,6 +30,18 @@ class HTTPResponse(urllib3.HTTPResponse):
 class FastResponse(HTTPResponse, Urllib3Response):
     """A response that comes straight from the parser."""
 
+    def read(
+        self,
+        amt: int | None = None,
+        decode_content: bool | None = None,
+        cache_content: bool = False,
+    ) -> bytes:
+        if amt is None and not (cache_content or self._fp_bytes_read) and self._is_ready():
+            data = self._take_whole()
+            self.release_conn()
+            return data
+        return super().read(amt, decode_content, cache_content)
+
 
 class Replay(socket.SocketIO):
     """The socket's file, as ``http.client`` gets it: first what was read already, then the rest.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _socket
 import errno
 import math
+import os
 from collections.abc import Callable
 from functools import cache
 from types import FunctionType, SimpleNamespace
@@ -26,6 +27,8 @@ _BLOCKING = get_original("socket", "socket")
 #: The two meanings of ``socket.socket``. Any other is a mock, or a detour such as SOCKS.
 REAL_SOCKETS = (gevent.socket.socket, _BLOCKING)
 TLS_SOCKETS = (gevent.ssl.SSLSocket, get_original("ssl", "SSLSocket"))
+#: TLS encrypts all that it is offered before it returns.
+_MOST_AT_ONCE = 2 * 1024 * 1024
 
 
 class _AnyThread:
@@ -50,23 +53,36 @@ class SSLSocket(_AnyThread, gevent.ssl.SSLSocket):
     """A TLS socket."""
 
 
+class _NewSocket(Socket):
+    """One that urllib3 is about to give the caller's options, and to connect to an IP address."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        _prepare(self)
+
+    def connect(self: Any, address: Any) -> None:
+        """Do as gevent does, without resolving the address again or a second timer. Yields."""
+        if (code := self._sock.connect_ex(address)) in (errno.EINPROGRESS, errno.EWOULDBLOCK):
+            self._wait(self._write_event)
+            code = self._sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+
+
 def open_socket(new_conn: Any) -> Any:
     """Do what a connection's ``_new_conn`` does, but return a :class:`Socket`. Yields.
 
     If a program has replaced one of the steps it is obeyed, and may get an exotic socket.
     """
     if dialing.untouched():
-        sock = _cooperative(new_conn.__func__, connection.create_connection)(new_conn.__self__)
-    else:
-        sock = new_conn()
-        if not isinstance(sock, REAL_SOCKETS) or isinstance(sock, TLS_SOCKETS):
-            return sock
-        timeout = sock.gettimeout()
-        sock = Socket(sock.family, _socket.SOCK_STREAM, 0, sock.detach())
-        sock.settimeout(timeout)
-    tcp.keep_from_children(sock)
-    # The socket's timeout bounds each wait. One in the kernel would cut a patient upload short.
-    tcp.detect_dead_peer(sock, math.inf)
+        return _cooperative(new_conn.__func__, connection.create_connection)(new_conn.__self__)
+    theirs = new_conn()
+    if not isinstance(theirs, REAL_SOCKETS) or isinstance(theirs, TLS_SOCKETS):
+        return theirs
+    timeout = theirs.gettimeout()
+    sock = Socket(theirs.family, _socket.SOCK_STREAM, 0, theirs.detach())
+    sock.settimeout(timeout)
+    _prepare(sock)
     for option in new_conn.__self__.socket_options or ():  # the caller's have the last word
         try:
             sock.setsockopt(*option)
@@ -75,10 +91,16 @@ def open_socket(new_conn: Any) -> Any:
     return sock
 
 
+def _prepare(sock: Any) -> None:
+    tcp.keep_from_children(sock)
+    # The socket's timeout bounds each wait. One in the kernel would cut a patient upload short.
+    tcp.detect_dead_peer(sock._sock, math.inf)
+
+
 @cache
 def _cooperative(new_conn: FunctionType, create_connection: FunctionType) -> Callable[[Any], Any]:
     """Return urllib3's own code, errors and all, with greenpool's lookups and sockets in it."""
-    ours = {**vars(_socket), "getaddrinfo": dns.getaddrinfo, "socket": Socket}
+    ours = {**vars(_socket), "getaddrinfo": dns.getaddrinfo, "socket": _NewSocket}
     create = _with_globals(create_connection, socket=SimpleNamespace(**ours))
     return _with_globals(new_conn, connection=SimpleNamespace(create_connection=create))
 
@@ -115,9 +137,11 @@ class SocketChannel(Channel):
     def send_all(self, data: bytes | memoryview) -> None:
         """Send ``data``, without listening meanwhile. May yield."""
         try:
-            while (count := self.send_nowait(data)) < len(data):
-                if count:
-                    data = memoryview(data)[count:]
+            while data:
+                self._turn.share()  # a fast reader never makes us wait
+                piece = data if len(data) <= _MOST_AT_ONCE else memoryview(data)[:_MOST_AT_ONCE]
+                if count := self.send_nowait(piece):
+                    data = b"" if count == len(data) else memoryview(data)[count:]
                 else:
                     self._follow_timeout()
                     self.wait_to_send(or_read=False)

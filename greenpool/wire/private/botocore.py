@@ -9,9 +9,12 @@ from greenpool.wire.private import Entry, PrivateNames
 
 
 def _connections() -> Iterator[Entry]:
-    connection = import_module("botocore.awsrequest").AWSHTTPConnection("localhost")
+    module = import_module("botocore.awsrequest")
+    if [(str(name), value) for name, value in module.HeadersDict(A="b")._dict.items()] != [("A", "b")]:
+        yield "HeadersDict keeps its fields in another way"
+    connection = module.AWSHTTPConnection("localhost")
     yield connection, "_response_received _is_100_continue_status _consume_headers"
 
 
-#: For ``integrations/urllib3/connections.py``.
+#: For ``integrations/urllib3``.
 CONNECTIONS = PrivateNames("botocore", _connections)

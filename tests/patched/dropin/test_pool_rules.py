@@ -415,3 +415,18 @@ def test_a_call_leaves_the_alpn_list_of_the_callers_context_alone(patch, nginx, 
     plain = socket.create_connection((nginx.host, nginx.https_port))
     with context.wrap_socket(plain, server_hostname=nginx.host) as own:
         assert own.selected_alpn_protocol() == "h2"
+
+
+def test_an_upload_that_never_has_to_wait_lets_other_greenlets_run(patch):
+    def pieces():
+        other = gevent.spawn(lambda: None)
+        for _ in range(5000):
+            if other.dead:
+                return
+            stall(0.001)
+            yield b"x"
+        raise AssertionError("nobody else ran")
+
+    stall = gevent.monkey.get_original("time", "sleep")
+    with Recorder() as server:
+        assert requests.post(server.url, pieces()).ok
