@@ -7,6 +7,7 @@ from typing import Any
 
 from greenpool.core.group import PoolGroup
 from greenpool.core.options import PoolOptions, check_seconds
+from greenpool.integrations.urllib3.support import is_supported
 
 
 class DropInOptions(PoolOptions, total=False):
@@ -34,6 +35,7 @@ class Family(PoolGroup[Any]):
             math.inf if read_timeout is None else check_seconds("read_timeout", read_timeout)
         )
         super().__init__(**given)
+        self.supported = is_supported()
         if self.options.min_idle or "connect_grace" in given:
             raise ValueError(
                 "min_idle and connect_grace need background connects, and under urllib3 each"

@@ -54,7 +54,7 @@ class Patch(Family):
 
     def _install(self) -> None:
         Family.installed = self
-        if not is_supported():
+        if not self.supported:
             return
         # Every request passes here first, in whatever subclass, and no other tool wraps it. So
         # pools that exist already are caught too, and botocore need not be imported.

@@ -36,7 +36,6 @@ from greenpool.integrations.urllib3.contexts import can_proxy_contexts, is_plain
 from greenpool.integrations.urllib3.family import Family
 from greenpool.integrations.urllib3.hooks import dialing
 from greenpool.integrations.urllib3.sockets import REAL_SOCKETS
-from greenpool.integrations.urllib3.support import is_supported
 from greenpool.wire.contexts import file_versions
 from greenpool.wire.http1 import PEER_GONE
 from greenpool.wire.messages import IDEMPOTENT
@@ -281,7 +280,7 @@ def _queue_for(
 @cache
 def _pooled_class(stock: type) -> type | None:
     theirs = set(stock.__mro__) - set(HTTPSConnectionPool.__mro__)
-    if any(_SEAMS.intersection(vars(kind)) for kind in theirs) or not is_supported():
+    if any(_SEAMS.intersection(vars(kind)) for kind in theirs):
         return None
     # The same name, since it shows in urllib3's messages.
     return type(stock.__name__, (PoolMixin, stock), {"__module__": __name__})
@@ -292,7 +291,9 @@ def adopt(pool: Any, family: Family, shared_idle: float = 0.0) -> Any:
 
     The object stays the same, because managers and responses may hold it already.
     """
-    kind = None if isinstance(pool, PoolMixin) else _pooled_class(type(pool))  # type: ignore[arg-type]
+    if isinstance(pool, PoolMixin) or not family.supported:
+        return pool
+    kind = _pooled_class(type(pool))  # type: ignore[arg-type]
     if kind is not None:
         pool._family = family
         pool._shared_idle = shared_idle

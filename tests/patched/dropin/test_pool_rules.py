@@ -7,6 +7,7 @@ import random
 import socket
 import ssl
 import struct
+from contextlib import suppress
 
 import gevent
 import pytest
@@ -430,3 +431,21 @@ def test_an_upload_that_never_has_to_wait_lets_other_greenlets_run(patch):
     stall = gevent.monkey.get_original("time", "sleep")
     with Recorder() as server:
         assert requests.post(server.url, pieces()).ok
+
+
+@pytest.mark.parametrize("deadline", ["total", "gevent.Timeout"])
+def test_with_block_callers_who_cannot_finish_in_time_are_passed_over(patch, deadline):
+    def call():
+        total, outer = (0.2, None) if deadline == "total" else (None, 0.2)
+        with suppress(urllib3.exceptions.TimeoutError), gevent.Timeout(outer, False):
+            pool.urlopen("GET", "/", timeout=urllib3.Timeout(total))
+
+    def offer_one_more():
+        callers.append(gevent.spawn(call))
+        return patch.stats().passed_over
+
+    callers = []
+    with Recorder([lambda: gevent.sleep(0.03), OK]) as server:
+        pool = capped(server.url)
+        eventually(offer_one_more)
+        run_all(callers)
