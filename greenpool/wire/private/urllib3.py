@@ -32,12 +32,6 @@ def _decoders() -> Iterator[Entry]:
         yield response._get_decoder(name), "_obj has_unconsumed_tail"
 
 
-def _dialing() -> Iterator[Entry]:
-    from urllib3.connection import HTTPConnection
-
-    yield HTTPConnection, "_new_conn response_class"
-
-
 def _pools() -> Iterator[Entry]:
     from urllib3 import HTTPSConnectionPool, PoolManager, Timeout
 
@@ -68,5 +62,3 @@ CONNECTIONS = PrivateNames("urllib3", _connections)
 RESPONSES = PrivateNames("urllib3", _responses)
 #: For ``wire/decoding.py``.
 DECODERS = PrivateNames("urllib3", _decoders)
-#: For ``wire/dial.py``.
-DIALING = PrivateNames("urllib3", _dialing)
