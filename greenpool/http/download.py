@@ -7,6 +7,9 @@ from contextlib import ExitStack
 from time import monotonic
 from typing import Any
 
+from gevent import get_hub
+
+from greenpool.core.threads import thread_of
 from greenpool.core.token import Token
 from greenpool.http.errors import FAILURES, RequestError, TransferError, translate
 from greenpool.wire.decoding import decoded
@@ -33,6 +36,7 @@ class WireSource:
         return self._reply.complete
 
     def read(self) -> bytes:
+        thread_of(get_hub())  # a thread that only reads must leave no event loop behind it
         data = self._reply.read(self.deadline)
         if self._reply.complete:
             self.release()

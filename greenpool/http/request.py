@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import gevent
 
-from greenpool.core.hubs import FOREVER
+from greenpool.core.hubs import for_timer
 from greenpool.http.bodies import Upload, as_body
 from greenpool.http.errors import InvalidRequest, Phase, RequestTimeout
 from greenpool.http.headers import Headers, HeaderValues, Lines, merge
@@ -123,7 +123,7 @@ class Request:
     @contextmanager
     def time_limit(self, phase: Phase = "prepare") -> Iterator[None]:
         """Interrupt the block with ``RequestTimeout`` if it is still waiting at the deadline."""
-        limit = gevent.Timeout(min(max(self.deadline - monotonic(), 0), FOREVER))
+        limit = gevent.Timeout(for_timer(self.deadline - monotonic()))
         try:
             with limit:
                 yield

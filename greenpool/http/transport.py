@@ -73,13 +73,13 @@ class Transport:
         token = peer = None
         started = monotonic()
         try:
-            left = deadline - started
-            if left <= 0:
+            if started >= deadline:
                 raise TimeoutError("timed out")
             pool = self.pool.pool_for(origin.key)
             token = pool.borrow(
-                timeout=left if left < self._borrow_timeout else self._borrow_timeout,
+                timeout=self._borrow_timeout,
                 connect_timeout=trip.connect_timeout,
+                deadline=deadline,
                 fresh=trip.fresh,
             )
             borrowed = monotonic()
