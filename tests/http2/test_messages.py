@@ -1,6 +1,8 @@
 """What is sent, and what is made of odd and broken replies."""
 
+import math
 import random
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -141,8 +143,9 @@ def test_a_line_break_in_a_request_is_refused_before_it_is_sent(server):
 @given(
     st.lists(st.tuples(st.sampled_from([1, 3]), st.binary(max_size=30), st.booleans())),
     st.integers(),
+    st.sampled_from([-1, math.inf]),
 )
-def test_any_split_into_reads_gives_the_same_bodies(pieces, seed):
+def test_any_split_into_reads_or_turns_gives_the_same_bodies(pieces, seed, turn):
     machine = Machine(1000)
     wire = frames.SettingsFrame(0).serialize()
     request = [(b":method", b"GET"), (b":scheme", b"http"), (b":path", b"/")]
@@ -156,9 +159,11 @@ def test_any_split_into_reads_gives_the_same_bodies(pieces, seed):
         expected[number] += data
     rng = random.Random(seed)
     bodies = dict.fromkeys(expected, b"")
-    while wire:
+    while wire or machine.behind:
         size = rng.choice([1, 5, 9, 40, 1000])
-        for event in machine.receive(wire[:size]):
+        with mock.patch("greenpool.wire.http2.machine.TURN", turn):
+            taken = list(machine.receive(wire[:size]))
+        for event in taken:
             if type(event) is events.DataReceived:
                 bodies[event.stream_id] += event.data
         wire = wire[size:]
