@@ -6,7 +6,7 @@ from tests.support import ScriptedServer
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 #: In a script: end the connection here.
-HANG_UP = None
+HANG_UP = object()
 
 
 def reply(body, *fields, status=b"200 OK"):
@@ -39,13 +39,16 @@ class Recorder(ScriptedServer):
     def connections(self):
         return [number for number, _ in self.requests]
 
+    def _take(self, connection, request):
+        self.requests.append((connection, request))
+        return self._answer(request)
+
     def _converse(self, sock):
         self._numbered = number = self._numbered + 1
         self.most_open = max(self.most_open, self.open)
         with sock.makefile("rb") as stream:
             while request := _read_request(stream):
-                self.requests.append((number, request))
-                steps = self._answer(request)
+                steps = self._take(number, request)
                 for step in [steps] if isinstance(steps, bytes) else steps:
                     if step is HANG_UP:
                         return

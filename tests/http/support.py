@@ -6,7 +6,7 @@ import gevent
 from httptools import HttpRequestParser
 from urllib3 import HTTPHeaderDict
 
-from tests.support import ScriptedServer
+from tests.recorder import HANG_UP, Recorder
 
 #: A timeout that a test means to run out. Nothing has to succeed within it.
 SHORT = 0.15
@@ -33,7 +33,6 @@ def chunk(data):
 
 CHUNKED = head(200, {"Transfer-Encoding": "chunked"})
 LAST_CHUNK = b"0\r\n\r\n"
-HANG_UP = object()
 
 
 def stall(_request=None):
@@ -72,8 +71,8 @@ class Received:
         self.complete = True
 
 
-class Script(ScriptedServer):
-    """Records requests, and gives the queued answers in turn, and then ``b"ok"``.
+class Script(Recorder):
+    """Parses requests, and gives the queued answers in turn, and then ``b"ok"``.
 
     An answer is bytes to send, ``HANG_UP``, a function of the request that returns an answer, or
     an iterable of answers.
@@ -83,13 +82,8 @@ class Script(ScriptedServer):
     case = None
 
     def __init__(self, *answers, tls=None):
-        super().__init__(self._converse, tls)
-        self._scheme = "https" if tls else "http"
+        super().__init__(tls=tls)
         self.answer(*answers)
-
-    @property
-    def url(self):
-        return f"{self._scheme}://{self.host}:{self.port}"
 
     @property
     def last(self):
@@ -99,30 +93,22 @@ class Script(ScriptedServer):
         self._answers = list(answers)
         self.requests = []
 
-    def _converse(self, sock):
-        number = self.accepted
-        while True:
-            request = Received(number)
-            parser = HttpRequestParser(request)
-            while not request.complete:
-                if not (data := sock.recv(1 << 20)):
-                    return
-                parser.feed_data(data)
-            request.method = parser.get_method().decode()
-            if request.headers.get("case") != self.case:
-                return
-            self.requests.append(request)
-            answer = self._answers.pop(0) if self._answers else reply(b"ok")
-            if not self._play(answer, request, sock):
-                return
+    def _take(self, connection, data):
+        request = Received(connection)
+        parser = HttpRequestParser(request)
+        parser.feed_data(data)
+        if not request.complete or request.headers.get("case") != self.case:
+            return [HANG_UP]
+        request.method = parser.get_method().decode()
+        self.requests.append(request)
+        return _steps(self._answers.pop(0) if self._answers else reply(b"ok"), request)
 
-    def _play(self, answer, request, sock):
-        if isinstance(answer, bytes):
-            sock.sendall(answer)
-        elif callable(answer):
-            return self._play(answer(request), request, sock)
-        elif answer is HANG_UP:
-            return False
-        elif answer is not None and not isinstance(answer, bool):  # as from ``Event.wait``
-            return all(self._play(step, request, sock) for step in answer)
-        return True
+
+def _steps(answer, request):
+    if isinstance(answer, bytes) or answer is HANG_UP:
+        yield answer
+    elif callable(answer):
+        yield from _steps(answer(request), request)
+    elif answer is not None and not isinstance(answer, bool):  # as from ``Event.wait``
+        for step in answer:
+            yield from _steps(step, request)
