@@ -15,6 +15,7 @@ from greenpool.core.hubs import for_timer, native_lock
 from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
 from greenpool.wire.threads import shut_down
+from greenpool.wire.waiting import Turn
 
 #: How much is read, and how much is sent, before other greenlets get a turn.
 _READ_SIZE = 32 * 1024
@@ -72,6 +73,7 @@ class LentSocket:
         self._on_close = on_close
         #: What has been read from the channel but not by redis-py. Empty means the end.
         self._ahead: memoryview | None = None
+        self._turn = Turn()
         self._lock = native_lock()
         self._users = 0
         self._closed = False
@@ -109,8 +111,7 @@ class LentSocket:
 
     def recv_into(self, buffer: bytearray) -> int:
         """Fill ``buffer``, which grows to fit: a handle's starts empty. May yield."""
-        if self._ahead is not None:
-            gevent.sleep(0)
+        self._turn.share()
         if not self.readable(self._timeout):
             raise TimeoutError("timed out")
         data = self._ahead or memoryview(b"")
@@ -141,15 +142,15 @@ class LentSocket:
         self._on_close()
 
     def _read(self, descriptor: int, timeout: float | None) -> memoryview | None:
-        # Yielding before every read keeps a flood of messages from holding the event loop.
         if timeout == 0:
-            gevent.sleep(0)
-            data = self._channel.recv_nowait()
+            if (data := self._channel.recv_nowait()) is None:
+                gevent.sleep(0)  # the caller may be polling in a loop
         else:
             data = None
             while data is None:  # what wakes it may be only a TLS session ticket
                 wait_read(descriptor, timeout and for_timer(timeout))
                 data = self._channel.recv_nowait()
+            self._turn.ends = 0
         return None if data is None else memoryview(data)
 
     @contextmanager
