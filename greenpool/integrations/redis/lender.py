@@ -10,6 +10,7 @@ from gevent import get_hub
 
 from greenpool.core.connection import RawT
 from greenpool.core.errors import ConnectError, PoolError
+from greenpool.core.group import PoolGroup
 from greenpool.core.options import PoolOptions
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
@@ -45,8 +46,9 @@ class Lender:
     """Each kind of connection has a pool, so that blocked callers never hold up the others."""
 
     def __init__(self, uri: str, dialer: Dialer, options: PoolOptions) -> None:
-        self.shared = URIPool(uri, SharedMaker(dialer), **options)
-        self.private = URIPool(f"{uri}#private", PrivateMaker(dialer), **options | {"min_idle": 0})
+        self.pools: PoolGroup[Any] = PoolGroup(**options)
+        self.shared = self.pools.new_pool(uri, SharedMaker(dialer))
+        self.private = self.pools.new_pool(f"{uri}#private", PrivateMaker(dialer), min_idle=0)
         #: The server is meant to be a Sentinel's master, so a refusal to write means a failover.
         self.expects_master = False
         self._latest: SharedLoan | None = None
@@ -81,8 +83,7 @@ class Lender:
 
     def retire_all(self) -> None:
         self.stop_joining()
-        self.shared.retire_all()
-        self.private.retire_all()
+        self.pools.retire_all()
 
 
 def borrow(pool: URIPool[RawT]) -> Token[RawT]:
@@ -90,10 +91,10 @@ def borrow(pool: URIPool[RawT]) -> Token[RawT]:
     try:
         return pool.borrow()
     except PoolError as error:
-        raise _translate(error) from error
+        raise translate(error) from error
 
 
-def _translate(error: PoolError) -> Exception:
+def translate(error: PoolError) -> Exception:
     """Return the error that redis-py's own pool would raise in the place of ``error``."""
     if not isinstance(error, ConnectError):
         return _PoolIsFull(f"No connection available: {error}")

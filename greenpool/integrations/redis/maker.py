@@ -37,10 +37,9 @@ class Dialer:
     def __init__(
         self,
         connection_class: type[Any],
-        settings: dict[str, Any],
         locate: Callable[[], Iterable[Address]] | None,
     ) -> None:
-        self.settings = settings
+        self.settings: dict[str, Any] = {}
         self._connection_class = connection_class
         self._locate = locate
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -11,12 +10,18 @@ from weakref import WeakSet
 
 import redis
 
+from greenpool.core.errors import PoolError
 from greenpool.core.options import Options
 from greenpool.core.stats import Stats
 from greenpool.integrations.redis.handle import HANDLES, Handle
-from greenpool.integrations.redis.lender import Lender
+from greenpool.integrations.redis.lender import Lender, translate
 from greenpool.integrations.redis.maker import Address, Dialer, place_of
-from greenpool.integrations.redis.settings import drop_unusable, refusal, take_options
+from greenpool.integrations.redis.settings import (
+    drop_unusable,
+    no_maintenance_notices,
+    refusal,
+    take_options,
+)
 from greenpool.wire.private.redis import CONNECTIONS
 
 if TYPE_CHECKING:
@@ -30,10 +35,8 @@ class ConnectionPool(redis.ConnectionPool):
     """Takes the keywords of ``redis.ConnectionPool``, and greenpool's pool options.
 
     ``max_connections`` caps the shared connections and the private ones separately. A caller
-    beyond it waits. No method yields.
+    beyond it waits. Its methods yield only where they say so.
     """
-
-    _lender: Lender | None = None
 
     def __init__(
         self,
@@ -48,19 +51,18 @@ class ConnectionPool(redis.ConnectionPool):
             raise refusal("connection_class", "it must be one of redis-py's own three")
         options = take_options(keywords, max_connections)
         drop_unusable(keywords)
-        super().__init__(connection_class, max_connections, **keywords)
-        self.connection_kwargs.pop("maint_notifications_config", None)
-        self.max_connections = options["max_size"]  # type: ignore[assignment]
         # This checks the keywords. A cluster client removes the ssl ones afterwards if it must.
         tls = connection_class is redis.SSLConnection
         sample = connection_class(
-            **{k: v for k, v in self.connection_kwargs.items() if tls or not k.startswith("ssl_")}
+            **{name: value for name, value in keywords.items() if tls or name[:4] != "ssl_"}
         )
         # Connecting and logging in each have redis-py's own limit, and this one covers both.
         both = (sample.socket_connect_timeout or 0) + (sample.socket_timeout or 0)
         options.setdefault("connect_timeout", max(both, Options().connect_timeout))
-        self._dialer = Dialer(connection_class, self.connection_kwargs, self._locator())
+        self._dialer = Dialer(connection_class, self._locator())
         self._lender = Lender(self._uri(sample), self._dialer, options)
+        super().__init__(connection_class, **keywords, **no_maintenance_notices())
+        self.max_connections = options["max_size"]  # type: ignore[assignment]
 
     @classmethod
     def from_url(cls, url: str, **keywords: Any) -> Self:
@@ -89,7 +91,6 @@ class ConnectionPool(redis.ConnectionPool):
         return handle
 
     def make_connection(self) -> Handle:
-        assert self._lender is not None
         handle = HANDLES[self.connection_class](self._lender, self.connection_kwargs)
         self._handles.add(handle)
         return handle
@@ -103,8 +104,7 @@ class ConnectionPool(redis.ConnectionPool):
 
     def disconnect(self, inuse_connections: bool = True) -> None:
         """Close every connection: each idle one now, and each of the others when its loan ends."""
-        if self._lender is not None:
-            self._lender.retire_all()
+        self._lender.retire_all()
 
     def retire_all(self) -> None:
         """Replace every connection, as after a failover. Loans run on to their ends."""
@@ -115,13 +115,12 @@ class ConnectionPool(redis.ConnectionPool):
         self.disconnect()
 
     def reset(self) -> None:
-        """Start afresh, as ``connection_kwargs`` now say."""
+        """Start afresh, as ``connection_kwargs`` now say. The base constructor calls this."""
         super().reset()
         self._spares: list[Handle] = []
         self._handles: WeakSet[Handle] = WeakSet()
-        if self._lender is not None:
-            self._dialer.settings = self.connection_kwargs
-            self._lender.retire_all()
+        self._dialer.settings = self.connection_kwargs
+        self._lender.retire_all()
 
     def set_retry(self, retry: Any) -> None:
         self.connection_kwargs["retry"] = retry
@@ -135,28 +134,36 @@ class ConnectionPool(redis.ConnectionPool):
     def update_maint_notifications_config(self, *args: Any, **options: Any) -> None:
         """Ignore a cluster client's offer of maintenance notices."""
 
+    def warm(self) -> None:
+        """Open a shared connection, or ``min_idle`` of them, and wait for that. Yields."""
+        try:
+            self._lender.shared.warm()
+        except PoolError as error:
+            raise translate(error) from error
+
+    def resize(self, max_size: int) -> None:
+        """Change ``max_connections``. Loans beyond a lower one run on to their ends."""
+        self._lender.pools.resize(max_size)
+        self.max_connections = max_size
+
     def stats(self) -> Stats:
         """Return the sum of the shared and the private connections' figures."""
-        assert self._lender is not None
-        both = (dataclasses.astuple(p.stats()) for p in (self._lender.shared, self._lender.private))
-        return Stats(*map(sum, zip(*both, strict=True)))
+        return self._lender.pools.stats()
 
     def describe(self) -> str:
         """Return a readable picture of every connection, its holders and the queues."""
-        assert self._lender is not None
-        return f"{self._lender.shared.describe()}\n{self._lender.private.describe()}"
+        return self._lender.pools.describe()
 
     def __repr__(self) -> str:
-        origin = self._lender.shared.origin if self._lender else ""
-        return f"<greenpool Redis {type(self).__name__} {origin}>"
+        return f"<greenpool Redis {type(self).__name__} {self._lender.shared.origin}>"
 
     def _locator(self) -> Callable[[], Iterable[Address]] | None:
         return None
 
     def _uri(self, sample: Any) -> str:
-        if self.connection_class is redis.UnixDomainSocketConnection:
+        if isinstance(sample, redis.UnixDomainSocketConnection):
             return f"unix://{place_of(sample)}?db={sample.db}"
-        scheme = "rediss" if self.connection_class is redis.SSLConnection else "redis"
+        scheme = "rediss" if isinstance(sample, redis.SSLConnection) else "redis"
         return f"{scheme}://{place_of(sample)}/{sample.db}"
 
 

@@ -43,7 +43,6 @@ class SentinelConnectionPool(ConnectionPool):
         if check_connection:
             keywords["redis_connect_func"] = _and_ping(keywords.get("redis_connect_func"))
         super().__init__(_PLAIN_CLASSES.get(kind, kind), **keywords)
-        assert self._lender is not None
         self._lender.expects_master = is_master
 
     @property

@@ -60,5 +60,11 @@ def drop_unusable(keywords: dict[str, Any]) -> None:
     keywords.pop("oss_cluster_maint_notifications_handler", None)
     if getattr(keywords.pop("maint_notifications_config", None), "enabled", None) is True:
         raise refusal("maint_notifications_config", "it does not act on maintenance notices")
-    if notifications := getattr(redis, "maint_notifications", None):  # from redis-py 7
-        keywords["maint_notifications_config"] = notifications.MaintNotificationsConfig(False)
+
+
+def no_maintenance_notices() -> dict[str, Any]:
+    """Return the keywords that turn them off in a pool of redis-py 7 or later."""
+    notices = getattr(redis, "maint_notifications", None)
+    return (
+        {"maint_notifications_config": notices.MaintNotificationsConfig(False)} if notices else {}
+    )

@@ -191,6 +191,8 @@ def test_a_restart_costs_no_later_caller_anything(connect, certs):
 def test_an_outage_is_met_with_few_attempts_and_redis_pys_error(connect, proxy):
     client = connect(proxy.url)
     proxy.refuse()
+    with pytest.raises(redis.ConnectionError, match="refused"):
+        client.connection_pool.warm()
 
     def call_until_served():
         while isinstance(result := outcome(client.ping), redis.ConnectionError):
@@ -226,6 +228,7 @@ def test_a_long_wait_outlives_the_lifetime_and_the_closing_of_its_pool(connect, 
     while stats(client).closed < 2:
         echo_at_once(client, 5)
         gevent.sleep(0.005)
+    client.connection_pool.resize(1)
     client.close()
     admin.rpush("jobs", "last")
     assert job.get() == (b"jobs", b"last")
