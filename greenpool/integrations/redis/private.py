@@ -11,7 +11,8 @@ from gevent.socket import wait_read, wait_write
 from redis.connection import AbstractConnection
 
 from greenpool.core.connection import Connection
-from greenpool.core.hubs import for_timer, native_lock
+from greenpool.core.hubs import for_timer, lock
+from greenpool.core.threads import thread_of
 from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
 from greenpool.wire.threads import shut_down
@@ -74,7 +75,6 @@ class LentSocket:
         #: What has been read from the channel but not by redis-py. Empty means the end.
         self._ahead: memoryview | None = None
         self._turn = Turn()
-        self._lock = native_lock()
         self._users = 0
         self._closed = False
 
@@ -132,7 +132,7 @@ class LentSocket:
 
     def close(self) -> None:
         """End the loan. Whoever is waiting in another greenlet sees the connection end."""
-        with self._lock:
+        with lock:
             if self._closed:
                 return
             self._closed = True
@@ -155,14 +155,15 @@ class LentSocket:
 
     @contextmanager
     def _in_use(self) -> Iterator[int]:
-        with self._lock:
+        thread_of(gevent.get_hub())  # a thread that only listens must leave no hub behind either
+        with lock:
             if (descriptor := self.fileno()) < 0:
                 raise OSError("the connection was closed")
             self._users += 1
         try:
             yield descriptor
         finally:
-            with self._lock:
+            with lock:
                 self._users -= 1
                 last = self._closed and not self._users
             if last:

@@ -57,6 +57,8 @@ def drop_unusable(keywords: dict[str, Any]) -> None:
     parser = keywords.pop("parser_class", DefaultParser)
     if not getattr(parser, "__module__", "").startswith("redis."):
         raise refusal("parser_class", "hiredis parses every reply")
+    # A cluster client passes these, for client-side caching and for maintenance notices.
+    keywords.pop("metadata_resolver", None)
     keywords.pop("oss_cluster_maint_notifications_handler", None)
     if getattr(keywords.pop("maint_notifications_config", None), "enabled", None) is True:
         raise refusal("maint_notifications_config", "it does not act on maintenance notices")
