@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 from contextlib import suppress
 from functools import partial
@@ -11,10 +12,9 @@ from typing import Any
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from greenpool.wire.channel import Channel
-from greenpool.wire.errors import BadReply
+from greenpool.wire.errors import BadReply, TooLarge
 from greenpool.wire.messages import (
     MAX_FIELDS,
-    MAX_HEADER_SIZE,
     Reply,
     body_too_large,
     head_too_large,
@@ -43,7 +43,7 @@ class HeadReader:
     __slots__ = ("_buffer", "_keep_alive", "_limit", "_parser", "_room", "_sloppy", "started")
 
     def __init__(self, max_header_size: int) -> None:
-        self._limit = self._room = max_header_size
+        self._limit = self._room = min(max_header_size, TRUSTED_SIZE)
         self._buffer = bytearray()
         #: ``None`` when the last reply left it in the middle of a message.
         self._parser: Any = None
@@ -70,7 +70,12 @@ class HeadReader:
             if status < 100:
                 raise BadReply(f"no such status: {status:03}")
             self.started = True
-            self._room -= max(end, int(min(self._limit, MAX_HEADER_SIZE)) // _MAX_INTERIM_REPLIES)
+            self._room -= max(end, math.ceil(self._limit / _MAX_INTERIM_REPLIES))
+            if self._room <= 0:
+                raise TooLarge(
+                    f"too many interim replies: each uses up at least 1/{_MAX_INTERIM_REPLIES} "
+                    f"of max_header_size, {self._limit} bytes"
+                )
             data = data[end:]
         self._room = self._limit
         self.started = False

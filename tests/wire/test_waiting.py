@@ -12,6 +12,7 @@ from gevent import socket
 
 from greenpool.wire.channel import Channel
 from greenpool.wire.decoding import decoded
+from greenpool.wire.errors import TooLarge
 from greenpool.wire.http1 import Http1
 from greenpool.wire.reply_files import PiecemealFile
 from greenpool.wire.waiting import Deadlines
@@ -78,9 +79,9 @@ def assert_lets_the_loop_run(work):
         (CHUNKED, b"1\r\nx\r\n" * 100),
         (b"HTTP/1.1 200 OK\r\n\r\n", b"x"),
         (b"HTTP/1.1 200 OK\r\nContent-Length: 900000000\r\n\r\n", b"x"),
-        (b"\r\n", b"HTTP/1.1 103 Early Hints\r\n\r\n"),
+        (b"HTTP/1.1 200 OK\r\nEndless: ", b"x"),
     ],
-    ids=["tiny chunks", "until close", "counted", "interim replies"],
+    ids=["tiny chunks", "until close", "counted", "a head"],
 )
 def test_an_endless_reply_lets_the_loop_run(flooded, first, endless):
     def work(deadline):
@@ -89,6 +90,13 @@ def test_an_endless_reply_lets_the_loop_run(flooded, first, endless):
         exchange.receive().read_all(deadline=deadline)
 
     assert_lets_the_loop_run(work)
+
+
+def test_interim_replies_are_few_however_large_a_head_may_be(flooded):
+    exchange = flooded(b"HTTP/1.1 100\n\n" * 256 + CHUNKED, b"")
+    exchange.send("GET", "/", "", None, None, math.inf)
+    with pytest.raises(TooLarge, match="too many interim replies"):
+        exchange.receive()
 
 
 def test_an_endless_upload_lets_the_loop_run(flooded):
