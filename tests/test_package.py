@@ -54,6 +54,34 @@ def test_imports_point_one_way():
     assert wrong == []
 
 
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def modules_imported_by(path, modules):
+    for name in imports_of(path):
+        yield from [found for found in (name, name.rpartition(".")[0]) if found in modules][:1]
+
+
+def test_no_import_cycle_has_more_than_two_modules():
+    """Imports that are only for types, or inside functions, count too."""
+    modules = {module_of(path): path for path in SOURCES}
+    reaches = {name: set(modules_imported_by(path, modules)) for name, path in modules.items()}
+    for via in modules:
+        for reached in reaches.values():
+            if via in reached:
+                reached |= reaches[via]
+    assert "greenpool.core.state" in reaches["greenpool.core.router"]
+    cycles = {frozenset(o for o in reaches[name] if name in reaches[o]) for name in modules}
+    assert [sorted(cycle) for cycle in cycles if len(cycle) > 2] == []
+
+
+@pytest.mark.parametrize("name", ["inventory", "waiters", "overload", "connect_policy", "upkeep"])
+def test_policy_uses_neither_gevent_nor_a_clock(name):
+    names = imports_of(PACKAGE / "core" / f"{name}.py")
+    assert [name for name in names if re.match(r"gevent|time|greenpool.core.hubs", name)] == []
+
+
 def test_the_core_knows_nothing_of_sockets():
     names = {name for path in SOURCES if part_of(path) == "core" for name in imports_of(path)}
     assert {name for name in names if re.search(r"socket|ssl|urllib3|http", name)} == set()

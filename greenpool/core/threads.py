@@ -7,6 +7,7 @@ when the thread ends. A server that starts a thread for each request would soon 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -48,10 +49,9 @@ class Thread:
 
     def end(self) -> None:
         """Run the hub one last time, and destroy it. Yields."""
-        hub = self.hub
-        # A fork and the interpreter's exit also drop other threads' markers.
-        if hub is None or self._ident != _native_ident() or sys.is_finalizing():
+        if self._ident != _native_ident():  # it has ended already, or the process has forked
             return
+        hub, self._ident = self.hub, None
         if hub.loop is None:  # gevent's own workers destroy theirs, and leave nothing to wait for
             self.greenlets.clear()
         else:
@@ -86,8 +86,9 @@ class _Marker:
     def __init__(self, thread: Thread) -> None:
         self.thread = thread
 
-    def __del__(self) -> None:
-        self.thread.end()
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():  # by when this module's names may be gone
+            self.thread.end()
 
 
 _threads: dict[Any, Thread] = {}

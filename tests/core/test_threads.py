@@ -9,7 +9,7 @@ from gevent.threadpool import ThreadPool
 from greenpool import BorrowTimeout, PoolFull, URIPool
 from greenpool.testing import MockConnection, MockMaker
 from tests.core.support import GatedMaker, assert_whole, connection_with, fill, hang
-from tests.support import eventually
+from tests.support import eventually, run_python
 
 
 def in_threads(count, function, *, block=False):
@@ -194,3 +194,161 @@ def test_a_shared_connection_that_an_ended_thread_dropped_is_let_go(new_pool):
     in_threads(1, lambda: bool(pool.borrow()), block=True)
     abandoned = weakref.ref(maker.connections.pop())
     eventually(lambda: fill(pool, 1) and gc.collect() >= 0 and abandoned() is None)
+
+
+@pytest.mark.parametrize("block", [True, False])
+def test_an_idle_connection_goes_to_whichever_thread_needs_it(new_pool, block):
+    def use():
+        with pool.connection() as raw:
+            return raw.hub is gevent.get_hub()
+
+    pool = new_pool(maker := MockMaker(Bound))
+    for _ in range(3):
+        assert use() and in_threads(1, use, block=block) == [True]
+    assert maker.attempts == 1
+
+
+def test_a_loan_outlives_its_thread_and_is_reset_where_it_ends(new_pool):
+    def reset(self, raw, error):
+        seen.append(self.hub)
+        return True
+
+    seen = []
+    pool = new_pool(MockMaker(type("Custom", (Bound,), {"reset": reset})))
+    [token] = in_threads(1, pool.borrow, block=True)
+    pool.restore(token)
+    assert (seen, pool.stats().idle) == ([gevent.get_hub()], 1)
+
+
+def test_threads_are_served_in_the_order_that_they_asked(new_pool, maker):
+    def call(number):
+        with pool.connection():
+            served.append(number)
+
+    pool, served = new_pool(max_size=1), []
+    threads = [threading.Thread(target=call, args=(number,)) for number in range(12)]
+    with pool.connection():
+        for number, thread in enumerate(threads, 1):
+            thread.start()
+            eventually(lambda count=number: pool.stats().waiting == count)
+    call("the one who restored it")
+    for thread in threads:
+        thread.join()
+    assert served == [*range(12), "the one who restored it"]
+    assert maker.attempts == 1
+
+
+def test_a_waiting_thread_is_woken_as_soon_as_it_is_served(new_pool):
+    pool = new_pool(max_size=1, borrow_timeout=60)
+    token = pool.borrow()
+    # With no alarm left to stir its hub, only the wake-up itself can.
+    waiter = threading.Thread(target=fill, args=(pool, 1), daemon=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("greenpool.core.hubs.Alarm.ring_within", lambda *_: None)
+        waiter.start()
+        eventually(lambda: pool.stats().waiting)
+        gevent.sleep(0.05)
+        pool.restore(token)
+        waiter.join(10)
+    assert not waiter.is_alive()
+
+
+def test_a_thread_sees_its_own_connect_through(new_pool, monkeypatch):
+    monkeypatch.setattr("greenpool.core.waiters.OWN_CONNECT_TIME", 60)
+    maker, gate = MockMaker(), threading.Event()
+    pool = new_pool(maker)
+    token = pool.borrow()
+    maker.connect_time = lambda: eventually(gate.is_set) and 0
+    job = gevent.spawn(in_threads, 1, lambda: fill(pool, 1))
+    eventually(lambda: maker.attempts == 2)
+    pool.restore(token)
+    gate.set()
+    assert job.get() == [maker.connections[1:]]
+
+
+@pytest.mark.parametrize("max_borrowers", [1, 100])
+def test_a_busy_hub_cannot_keep_an_immovable_connection_from_another(new_pool, max_borrowers):
+    def hog():
+        while not done:
+            with pool.connection():
+                gevent.sleep(0.003)
+
+    done = False
+    pool = new_pool(MockMaker(Immovable, max_borrowers=max_borrowers), max_size=1)
+    hogs = [gevent.spawn_later(number / 1000, hog) for number in range(5)]
+    eventually(lambda: pool.stats().borrows > 10)
+    [outcome] = in_threads(1, lambda: fill(pool, 1))
+    done = True
+    gevent.joinall(hogs, raise_error=True)
+    assert isinstance(outcome, list)
+
+
+def test_a_connection_is_not_lent_after_its_idle_timeout_though_no_hub_ran(new_pool, clock):
+    pool = new_pool()
+    [stale] = fill(pool, 1)
+    clock.skipped += 51
+    with pool.connection() as raw:
+        assert raw is not stale
+
+
+def test_greenlets_that_an_ended_thread_left_unfinished_give_their_loans_back(new_pool, maker):
+    def hold():
+        with pool.connection():
+            hang()
+
+    def leave_them():
+        for _ in range(3):
+            gevent.spawn(hold)
+        eventually(lambda: pool.stats().borrowed == pool.stats().waiting * 2 == 2)
+
+    pool = new_pool(max_size=2)
+    assert in_threads(1, leave_them, block=True) == [None]
+    assert_whole(pool, maker)
+
+
+def test_the_listener_hears_of_a_thread_that_never_ran_its_hub(new_pool):
+    kinds = []
+    pool = new_pool(listener=lambda event: kinds.append(event.kind))
+    pool.warm()
+    eventually(lambda: kinds)
+    in_threads(1, lambda: fill(pool, 1), block=True)
+    assert kinds == ["connected", "borrowed", "restored"]
+
+
+THREAD_FOR_EACH_CALL = """
+    import gc, os, sys, threading
+    import gevent
+    from greenpool import URIPool
+    from greenpool.testing import MockMaker
+
+    pool = URIPool("mock://a", maker := MockMaker(connect_time=0.001), listener=id)
+    errors = []
+
+    def call():
+        with pool.connection():
+            gevent.sleep(0.001)
+        if sys.argv[1] == "traceback":  # which holds the thread's frames until after its end
+            try:
+                raise KeyError
+            except KeyError as error:
+                errors[:] = [error]
+
+    def after(count):
+        for _ in range(count):
+            thread = threading.Thread(target=call)
+            thread.start()
+            thread.join()
+        gc.collect()
+        hubs = sum(isinstance(thing, gevent.hub.Hub) for thing in gc.get_objects())
+        return len(os.listdir("/dev/fd")), hubs, sys.getallocatedblocks()
+
+    before, now = after(50), after(200)
+    assert now[0] <= before[0] + 3 and now[1] <= 3, (before, now)
+    assert sys.argv[1] == "traceback" or now[2] < before[2] + 150, (before, now)
+    assert maker.attempts == 1
+"""
+
+
+@pytest.mark.parametrize("ending", ["plain", "traceback"])
+def test_a_thread_that_ends_leaves_no_descriptor_and_no_memory(ending):
+    run_python(THREAD_FOR_EACH_CALL, ending)
