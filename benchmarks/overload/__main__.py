@@ -16,6 +16,8 @@ LOADS = (0.5, 0.8, 1, 1.2, 1.5, 2, 3, 5)
 OVERLOADS = (1.2, 2, 5)
 LEAST_GOODPUT = 0.9 * CAPACITY
 LONGEST_RECOVERY = 3
+#: If calls begin later than this on average, the machine was measured and not the pool.
+LONGEST_LAG = 0.003
 
 
 def run_all(trials, options):
@@ -29,7 +31,11 @@ def run_all(trials, options):
 
     trials = list(trials)
     with ThreadPoolExecutor(options.jobs) as executor:
-        return dict(zip(trials, executor.map(run, trials), strict=True))
+        found = dict(zip(trials, executor.map(run, trials), strict=True))
+    for trial, figures in found.items():
+        if figures["lag"] > LONGEST_LAG:
+            print(f"{trial} was short of CPU: calls began {figures['lag']:.3f} s late")
+    return found
 
 
 def table(header, rows):

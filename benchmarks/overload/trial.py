@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import random
+import statistics
 import sys
 import time
 from contextlib import ExitStack
@@ -32,7 +33,10 @@ WORK = {
 
 
 def offer(get, work, load, seconds):
-    """Call at random for ``seconds``. Return each ended call's start, end and success."""
+    """Call at random for ``seconds``. Return each ended call's start, end and success.
+
+    Also return the mean time by which calls began late, which is high if the CPU was short.
+    """
     rng, outcomes = random.Random(1), []
 
     def call(start, service, deadline):
@@ -48,10 +52,12 @@ def offer(get, work, load, seconds):
         outcomes.append((start - began, end - began, body is not None and end - start <= deadline))
 
     due = began = time.monotonic()
+    lags = []
     while (due := due + rng.expovariate(CAPACITY * load)) < began + seconds:
         gevent.sleep(max(due - time.monotonic(), 0))
+        lags.append(time.monotonic() - due)
         gevent.spawn(call, time.monotonic(), *WORK[work](rng))
-    return outcomes
+    return outcomes, statistics.mean(lags)
 
 
 def steady(client, work, load, seconds):
@@ -59,10 +65,11 @@ def steady(client, work, load, seconds):
     server = Server(client == HTTP2)
     get = CLIENTS[client]("http://{}:{}".format(*server.address), None)
     warm = gevent.spawn_later(WARM_UP, lambda: server.accepted)
-    outcomes = offer(get, work, load, WARM_UP + seconds)
+    outcomes, lag = offer(get, work, load, WARM_UP + seconds)
     good = sum(ok and WARM_UP <= end < WARM_UP + seconds for _, end, ok in outcomes)
     calls = CAPACITY * load * seconds
-    return {"goodput": good / seconds, "connects": 100 * (server.accepted - warm.get()) / calls}
+    connects = 100 * (server.accepted - warm.get()) / calls
+    return {"goodput": good / seconds, "connects": connects, "lag": lag}
 
 
 def recovery(client, seconds):
@@ -81,9 +88,9 @@ def recovery(client, seconds):
         get = CLIENTS[client]("{}://{}:{}".format("https" if ca else "http", *server.address), ca)
         resumed = time.monotonic() + WARM_UP + PAUSE
         gevent.spawn_later(WARM_UP, setattr, server, "paused_until", resumed)
-        outcomes = offer(get, "even", 0.8, WARM_UP + PAUSE + seconds)
+        outcomes, lag = offer(get, "even", 0.8, WARM_UP + PAUSE + seconds)
     last_failure = max(start for start, _, ok in outcomes if not ok)
-    return {"seconds": max(last_failure - WARM_UP - PAUSE, 0)}
+    return {"seconds": max(last_failure - WARM_UP - PAUSE, 0), "lag": lag}
 
 
 if __name__ == "__main__":

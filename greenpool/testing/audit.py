@@ -32,8 +32,9 @@ _COUNTERS = [field.name for field in fields(Stats) if field.name not in _GAUGES]
 @dataclass
 class _Wait:
     since: float
-    #: It was granted a dead connection, so those behind it were rightly served first.
-    was_granted_dead: bool = False
+    #: It was granted a connection that was dead or not ready, so others rightly got theirs first.
+    had_setback: bool = False
+    was_overtaken: bool = False
 
 
 class Audit:
@@ -45,18 +46,20 @@ class Audit:
         self.violations = Findings()
         #: What the pool must be given in place of ``maker``.
         self.maker = WatchedMaker(maker, options.connect_timeout, self.violate)
-        self.maker.on_dead = self._excuse
+        self.maker.on_setback = self._excuse
         self._waits: OrderedDict[Any, _Wait] = OrderedDict()
         self._streaks: dict[tuple[str, object], int] = {}
         self._last = Stats()
         self._in_strict_order = True
+        #: Waiters who were overtaken when that was allowed. The pool must have counted each.
+        self._overtaken = 0
 
     def violate(self, kind: str, detail: str) -> None:
         self.violations.add(kind, f"at {monotonic() - self.began:.2f} s: {detail}")
 
     def allow_passing_over(self) -> None:
         """A caller has given up or told its deadline, so the pool may find that some are late."""
-        self._in_strict_order = getattr(self._options, "load_test", False)
+        self._in_strict_order = self._options.load_test
 
     def begin_wait(self) -> None:
         self._waits[getcurrent()] = _Wait(monotonic())
@@ -84,12 +87,16 @@ class Audit:
         """Check the pool's figures. To be called every ``TICK``."""
         options, maker = self._options, self.maker
         loans = sum(connection.loans for connection in maker.open)
+        beginning = sum(connection.getting_ready for connection in maker.open)
         if stats.size + stats.connecting > options.max_size:
             self.violate("max_size was exceeded", str(stats))
-        if stats.borrowed != loans or stats.waiting > len(self._waits):
+        if not loans <= stats.borrowed <= loans + beginning or stats.waiting > len(self._waits):
             self.violate("the statistics are wrong", f"{loans} loans are out, but {stats}")
         if any(getattr(stats, name) < getattr(self._last, name) for name in _COUNTERS):
             self.violate("a counter fell", f"from {self._last} to {stats}")
+        if self._overtaken > stats.passed_over:
+            self.violate("a waiter was overtaken", "the pool did not count it as passed over")
+            self._overtaken = stats.passed_over
         self._last = stats
         self._streaks = {key: self._streaks.get(key, 0) + 1 for key in self._suspicions(stats)}
         for (kind, _), streak in self._streaks.items():
@@ -131,13 +138,16 @@ class Audit:
 
     def _excuse(self) -> None:
         if wait := self._waits.get(getcurrent()):
-            wait.was_granted_dead = True
+            wait.had_setback = True
 
     def _check_served(self, greenlet: Any, wait: _Wait) -> None:
-        if (
-            self._in_strict_order
-            and self._waits.get(greenlet) is wait
-            and not (wait.was_granted_dead or self._grant_may_be_void(wait))
-        ):
+        if self._waits.get(greenlet) is not wait or wait.had_setback or wait.was_overtaken:
+            return
+        if self._grant_may_be_void(wait):
+            return
+        wait.was_overtaken = True
+        if self._in_strict_order:
             waited = monotonic() - wait.since
             self.violate("a waiter was overtaken", f"it had waited for {waited:.3f} s")
+        else:
+            self._overtaken += 1

@@ -120,7 +120,7 @@ class Borrower:
 
     def _borrow(self) -> Token[Any]:
         tally, work = self._tally, self._work
-        told: dict[str, Any] = {}
+        told: dict[str, Any] = {}  # a subclass under test need not take a deadline
         if work.deadline and work.tell_deadline:
             told["deadline"] = self._stage_began + work.deadline
             self._audit.allow_passing_over()

@@ -34,8 +34,8 @@ class WatchedMaker:
         self.connects = 0
         #: When a connection that several could borrow was last closed.
         self.shared_closed_at = -math.inf
-        #: Told of each connection that is found dead, in the greenlet that found it.
-        self.on_dead: Callable[[], None] = lambda: None
+        #: Called in a borrower whose connection turns out to be dead, or not ready yet.
+        self.on_setback: Callable[[], None] = lambda: None
         self._turn = 0
         self._turn_counted = False
 
@@ -86,7 +86,7 @@ class WatchedConnection(Connection[Any]):
         self.retired_at = math.inf
         self.loans = 0
         self.was_lent = False
-        self.pinging = False
+        self.pinging = self.getting_ready = False
         self.closed = False
         #: The highest ``max_borrowers`` seen: room may be granted just before the limit falls.
         self.capacity = 1
@@ -102,15 +102,31 @@ class WatchedConnection(Connection[Any]):
         return limit
 
     @property
-    def movable(self) -> bool:  # type: ignore[override,unused-ignore]
-        return getattr(self.inner, "movable", False)
+    def movable(self) -> bool:  # type: ignore[override]
+        return self.inner.movable
 
     @property
-    def slow_close(self) -> bool:  # type: ignore[override,unused-ignore]
-        return getattr(self.inner, "slow_close", False)
+    def ready(self) -> bool:  # type: ignore[override]
+        return self.inner.ready
+
+    @property
+    def slow_close(self) -> bool:  # type: ignore[override]
+        return self.inner.slow_close
 
     def move(self) -> None:
-        self._maker.without_yielding(self.inner.move, "move()")  # type: ignore[attr-defined,unused-ignore]
+        self._maker.without_yielding(self.inner.move, "move()")
+
+    def get_ready(self) -> bool:
+        is_ready = False
+        self._maker.on_setback()
+        self.getting_ready = True
+        try:
+            is_ready = self.inner.get_ready()
+            return is_ready
+        finally:
+            self.getting_ready = False
+            if not is_ready:
+                self.retire()
 
     def retire(self) -> None:
         self.retired_at = min(self.retired_at, monotonic())
@@ -123,7 +139,7 @@ class WatchedConnection(Connection[Any]):
         finally:
             if not alive:
                 self.retire()
-                self._maker.on_dead()
+                self._maker.on_setback()
 
     def lend(self) -> Any:
         self._forbid(self.closed, "a closed connection was lent")

@@ -15,7 +15,7 @@ from greenpool.http import Client
 from greenpool.integrations._metrics.labels import MAX_NAMES, LabelLimits
 from greenpool.integrations.prometheus import PoolMetrics
 from greenpool.integrations.prometheus import metrics as metrics_module
-from greenpool.testing.mocks import MockMaker
+from greenpool.testing import MockMaker, Soak
 from tests.servers.gunicorn import Gunicorn
 from tests.support import eventually, run_python
 
@@ -117,6 +117,13 @@ def test_callers_who_got_nothing_are_counted(metrics):
     assert page["borrow_timeouts_total"] == page["rejected_total"] == page["borrows_total"] == 1
     assert page["wait_seconds_count"] == 2
     assert page["wait_seconds_sum"] > 0.02
+
+
+def test_callers_who_are_passed_over_are_counted(metrics):
+    overload = {"rate": 1000, "hold": 0.02, "deadline": 0.1, "max_size": 2, "duration": 30}
+    soak = Soak(**overload, options={"listener": metrics})
+    report = soak.run(lambda sample: sample.errors > 300 and soak.stop())
+    assert scrape(metrics)["passed_over_total"] == report.stats.passed_over > 0
 
 
 def test_a_late_connection_and_a_dropped_token_are_counted(metrics):

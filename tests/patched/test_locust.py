@@ -596,6 +596,21 @@ def test_timeouts_say_whether_the_pool_or_the_server_was_slow(rig, site):
     ]
 
 
+def test_an_overloaded_pool_is_not_flattered_by_passing_callers_over(rig):
+    def answer_slowly(sock):
+        while sock.recv(4096):
+            gevent.sleep(0.02)
+            sock.sendall(b"HTTP/1.1 204 None\r\n\r\n")
+
+    with ScriptedServer(answer_slowly) as server:
+        client = rig.client(f"http://{server.host}:{server.port}", concurrency=1)
+        gevent.joinall(
+            [gevent.spawn_later(n * 0.004, client.get, "/", timeout=0.1) for n in range(80)]
+        )
+    assert rig.stats.total.num_failures > 20
+    assert client.pool.stats().passed_over == 0
+
+
 def test_network_timeout_bounds_a_request(rig, site):
     assert "timed out" in str(rig.client(site.url, network_timeout=0.05).get("/hold").error)
 

@@ -10,6 +10,7 @@ import pytest
 from greenpool.makers import SocketMaker
 from greenpool.testing import Finding, MockConnection, MockMaker, Report, Sample, Soak
 from greenpool.testing.report import Timeline, Waits, fairness
+from greenpool.testing.watched import WatchedMaker
 from tests.support import eventually, open_descriptors
 
 BRISK = {"borrowers": 20, "max_size": 4, "start_jitter": 0, "pause": 0, "duration": 30, "seed": 1}
@@ -129,6 +130,41 @@ def test_goodput_counts_only_the_calls_that_met_their_deadline():
     assert report.goodput == report.completed / report.seconds
     assert f"goodput      {report.goodput:,.1f} a second, of " in str(report)
     assert report.ok
+
+
+@pytest.mark.parametrize("told", [False, True])
+@pytest.mark.parametrize("load_test", [False, True])
+def test_passing_over_is_no_violation_and_a_load_test_does_none(told, load_test):
+    overload = {"rate": 1000, "hold": 0.02, "hold_jitter": 0, "deadline": 0.1}
+    options = {"load_test": load_test}
+    report = soak_until(lambda s: s.errors > 300, **overload, tell_deadline=told, options=options)
+    assert report.violations == {}
+    assert bool(report.stats.passed_over) is not load_test
+
+
+def test_the_optional_hooks_reach_the_makers_connection():
+    calls = []
+
+    class Hooked(MockConnection):
+        slow_close = True
+
+        def reset(self, raw, error):
+            self.ready = False
+            return True
+
+        def get_ready(self):
+            calls.append("get_ready")
+            gevent.sleep(0.001)
+            self.ready = True
+            return True
+
+        def move(self):
+            calls.append("move")
+
+    assert soak_until(borrows(100), Hooked).violations == {}
+    watched = WatchedMaker(MockMaker(Hooked), 1, pytest.fail).make_connection("mock://")
+    watched.move()
+    assert (watched.movable, watched.slow_close, set(calls)) == (True, True, {"get_ready", "move"})
 
 
 def test_it_runs_for_its_duration_and_can_run_again():

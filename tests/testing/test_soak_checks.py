@@ -143,6 +143,13 @@ def test_overtaking_is_caught_on_shared_connections_too():
     assert "a waiter was overtaken" in report.violations
 
 
+def test_overtaking_that_the_pool_does_not_count_is_caught_under_overload():
+    overload = {"rate": 1000, "hold": 0.02, "deadline": 0.1}
+    trial = build(**overload, **reporting(passed_over=lambda: 0))
+    report = trial.run(lambda sample: sample.violations and trial.stop())
+    assert "did not count it" in report.violations["a waiter was overtaken"].first
+
+
 @pytest.mark.parametrize("kind", AT_THE_END)
 def test_what_is_left_behind_is_caught_at_the_end(kind):
     trial = build(pause=60, **AT_THE_END[kind])  # one loan each, so that none is cut short

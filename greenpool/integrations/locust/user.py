@@ -116,6 +116,7 @@ class GreenpoolUser(User):
                 "http2": self.http2,
                 "connect_timeout": check_seconds("connection_timeout", self.connection_timeout),
                 "max_size": size,
+                "load_test": True,
                 # A connection lasts as long as the server lets it, as with Locust's own users:
                 # reconnects of the pool's making would change the load.
                 "max_lifetime": math.inf,
