@@ -20,7 +20,7 @@ LONGEST_RECOVERY = 3
 LONGEST_LAG = 0.003
 
 
-def run_all(trials, options):
+def run_all(trials, options, jobs=None):
     """Trials spend their time waiting, so several can run at once."""
 
     def run(trial):
@@ -30,7 +30,7 @@ def run_all(trials, options):
         )
 
     trials = list(trials)
-    with ThreadPoolExecutor(options.jobs) as executor:
+    with ThreadPoolExecutor(jobs or options.jobs) as executor:
         found = dict(zip(trials, executor.map(run, trials), strict=True))
     for trial, figures in found.items():
         if figures["lag"] > LONGEST_LAG:
@@ -46,7 +46,11 @@ def table(header, rows):
 
 def peers(options):
     names = [name for name in CLIENTS if name != HTTP2]
-    found = run_all(product(["steady"], names, ["even"], LOADS), options)
+    found = run_all(
+        product(["steady"], [n for n in names if n != "httpx"], ["even"], LOADS), options
+    )
+    # With a long queue httpx uses a whole core, which would starve the others.
+    found |= run_all(product(["steady"], ["httpx"], ["even"], LOADS), options, jobs=1)
     curves = {n: [found["steady", n, "even", load]["goodput"] for load in LOADS] for n in names}
     header = ["Calls a second offered", *(f"{load * CAPACITY:.0f}" for load in LOADS)]
     table(header, ([name, *(f"{y:.0f}" for y in curve)] for name, curve in curves.items()))

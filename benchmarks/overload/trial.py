@@ -55,7 +55,8 @@ def offer(get, work, load, seconds):
     lags = []
     while (due := due + rng.expovariate(CAPACITY * load)) < began + seconds:
         gevent.sleep(max(due - time.monotonic(), 0))
-        lags.append(time.monotonic() - due)
+        if due > began + WARM_UP:
+            lags.append(time.monotonic() - due)
         gevent.spawn(call, time.monotonic(), *WORK[work](rng))
     return outcomes, statistics.mean(lags)
 
