@@ -1,9 +1,16 @@
 """One way to talk to a database server, whichever driver is under test."""
 
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from importlib import import_module
 
+import pytest
+
 DRIVERS = ("psycopg", "psycopg2", "pymysql")
+
+
+def only(*names):
+    """Run a test with just these drivers."""
+    return pytest.mark.parametrize("driver", names, indirect=True)
 
 
 def run(connection, sql):
@@ -76,6 +83,21 @@ class Driver:
         self.admin(
             f"KILL {session}" if self.is_mysql else f"SELECT pg_terminate_backend({session})"
         )
+
+    def running(self, sql):
+        """Count the sessions that are running a statement that starts with ``sql``."""
+        if self.is_mysql:
+            source = "information_schema.processlist WHERE info"
+        else:
+            source = "pg_stat_activity WHERE state = 'active' AND query"
+        return self.admin(f"SELECT count(*) FROM {source} LIKE '{sql}%'")
+
+    @contextmanager
+    def locking(self, table):
+        """Keep everybody else from writing to ``table``."""
+        with closing(self.connect()) as holder:
+            run(holder, f"LOCK TABLE {table} {'READ' if self.is_mysql else 'IN SHARE MODE'}")
+            yield
 
     def has_session(self, session):
         if self.is_mysql:

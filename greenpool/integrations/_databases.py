@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from greenpool.core.errors import PoolError
 
 
@@ -18,3 +21,15 @@ def driver_error(error: PoolError, operational_error: type[Exception]) -> BaseEx
     copy.args = cause.args
     vars(copy).update(vars(cause))
     return copy
+
+
+def time_to_try_every_host(parameters: Mapping[str, Any]) -> float:
+    """Return how long the driver's own ``connect_timeout`` lets it take, or 0 if it has none."""
+    seconds = max(float(parameters.get("connect_timeout") or 0), 0)
+    return seconds * len(str(parameters.get("host") or parameters.get("hostaddr")).split(","))
+
+
+def describe_place(kind: str, host: object, port: object, database: object) -> str:
+    """Return a pool's origin, which has no credentials in it."""
+    address = ":".join(str(part) for part in (host, port) if part)
+    return f"{kind}://{address}/{database or ''}"

@@ -1,14 +1,16 @@
 """A pool class for SQLAlchemy: ``create_engine(url, poolclass=GreenPool, pool_size=10)``.
 
 SQLAlchemy keeps what it does for every pool class: events, pre-ping, the rollback on return and
-the isolation level. The queue, the cap, deadlines, liveness and expiry are greenpool's.
+the isolation level. The queue, the cap, deadlines, liveness, expiry and the session's reset are
+greenpool's.
 """
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -23,42 +25,92 @@ from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
 from greenpool.forking import on_fork
 from greenpool.integrations import needs
-from greenpool.integrations._databases import driver_error
-from greenpool.makers.dbapi.connection import Cohort, DBAPIConnection, ServerConnection
+from greenpool.integrations._databases import describe_place, driver_error, time_to_try_every_host
+from greenpool.makers.dbapi.connection import DBAPIConnection
 from greenpool.makers.dbapi.maker import open_connection
+from greenpool.makers.dbapi.server import ConnectionGroup, ServerConnection
+from greenpool.wire.private.sqlalchemy import POOLS
 
 with needs("SQLAlchemy", extra="sqlalchemy"):
-    from sqlalchemy import exc
-    from sqlalchemy.pool import ConnectionPoolEntry, Pool, PoolProxiedConnection
+    from sqlalchemy import Engine, exc
+    from sqlalchemy.pool import ConnectionPoolEntry, Pool, PoolProxiedConnection, base
+
+POOLS.require()
+
+
+class _Record(base._ConnectionRecord):
+    """SQLAlchemy's holder of a connection, inside which SQLAlchemy may replace it."""
+
+    #: The latest connection. If the driver is not one of the known ones, it is ``None``.
+    server: ServerConnection | None = None
+    is_set_up = False
+
+    def get_connection(self) -> Any:
+        raw = super().get_connection()
+        # After the ``connect`` events, whose work lasts, and before ``checkout``, whose does not.
+        if not self.is_set_up:
+            if self.server is not None:
+                self.server.finish_set_up()
+            self.is_set_up = True
+        return raw
 
 
 class _Entry(Connection[Any]):
-    """Lends one of SQLAlchemy's records, inside which SQLAlchemy may replace the connection."""
+    """Lends a record, and leaves each question to the connection that is in it."""
 
-    def __init__(self, record: Any) -> None:
-        self.raw = record
-        self.local_address = record.greenpool_connection.local_address
+    def __init__(self, record: _Record, spare_info: list[Any], keep_transaction: bool) -> None:
+        self.raw = self._record = record
+        self._spare_info = spare_info
+        self._keep_transaction = keep_transaction
+        if record.server is not None:
+            self.movable = True
+            self.local_address = record.server.local_address
+
+    @property
+    def ready(self) -> bool:  # type: ignore[override]
+        return (server := self._record.server) is None or server.ready
+
+    @property
+    def slow_close(self) -> bool:  # type: ignore[override]
+        return (server := self._record.server) is not None and server.slow_close
+
+    def get_ready(self) -> bool:
+        return (server := self._record.server) is None or server.get_ready()
+
+    def move(self) -> None:
+        if (server := self._record.server) is not None:
+            server.move()
 
     def is_open(self) -> bool:
-        record = self.raw
-        return not record._is_hard_or_soft_invalidated() and record.greenpool_connection.is_open()
+        record = self._record
+        return not record._is_hard_or_soft_invalidated() and (
+            record.server is None or record.server.is_open()
+        )
 
     def reset(self, raw: Any, error: BaseException | None) -> bool:
-        return raw.dbapi_connection is not None and raw.greenpool_connection.end_loan()
+        record = self._record
+        if record.dbapi_connection is None or (server := record.server) is None:
+            return record.dbapi_connection is not None
+        return server.end_loan() if self._keep_transaction else server.reset(server.raw, error)
 
     def ping(self) -> bool:
-        return bool(self.raw.greenpool_connection.ping())
+        return (server := self._record.server) is None or server.ping()
 
     def fileno(self) -> int | None:
-        connection: Connection[Any] = self.raw.greenpool_connection
-        return None if self.raw.dbapi_connection is None else connection.fileno()
+        record = self._record
+        return record.server.fileno() if record.server and record.dbapi_connection else None
 
     def close(self) -> None:
-        self.raw.close()
+        record = self._record
+        if record.record_info:
+            self._spare_info.append(record.record_info)
+        record.close()
+        if record.server is not None:
+            record.server.await_cancel()
 
 
 class GreenPool(Pool):
-    """Takes ``QueuePool``'s arguments, and also ``read_timeout`` and ``pool_options``."""
+    """Takes ``QueuePool``'s arguments, ``read_timeout``, ``reset_session`` and ``pool_options``."""
 
     #: The pool underneath, for ``stats()``, ``describe()``, ``warm()`` and ``resize()``.
     uri_pool: URIPool[Any]
@@ -73,13 +125,15 @@ class GreenPool(Pool):
         use_lifo: bool = True,
         read_timeout: float = 60,
         pool_options: PoolOptions | None = None,
+        reset_session: bool = True,
         **kw: Any,
     ) -> None:
         check_count("pool_size", pool_size)
         check_count("max_overflow", max_overflow, least=-1)
         super().__init__(creator, **kw)
         self._size = pool_size
-        self._read_timeout = check_seconds("read_timeout", read_timeout)
+        self._group = ConnectionGroup(read_timeout, reset_session, guard_writes=False)
+        parameters = _parameters_of(creator)
         options: PoolOptions = {
             "max_size": math.inf if not pool_size or max_overflow < 0 else pool_size + max_overflow,
             "name": self._orig_logging_name,
@@ -91,11 +145,20 @@ class GreenPool(Pool):
             options["borrow_timeout"] = check_seconds("pool_timeout", seconds)
         if self._recycle > 0:
             options["max_lifetime"] = self._recycle
+        if (seconds := time_to_try_every_host(parameters)) > Options().connect_timeout:
+            options["connect_timeout"] = seconds
         self._pool_options: PoolOptions = {**options, **(pool_options or {})}
         self._options = Options.parse(self._pool_options)
-        self._tokens: dict[Any, Token[Any]] = {}
+        self._tokens: dict[Any, tuple[Token[Any], URIPool[Any]]] = {}
         self._watches: dict[Any, ref[Any]] = {}
-        self._cohort = Cohort()
+        #: The ``record_info`` of closed connections. It belongs to a slot, so new ones take it on.
+        self._spare_info: list[Any] = []
+        self._origin = describe_place(
+            getattr(self._dialect, "name", "database"),
+            parameters.get("host") or parameters.get("unix_socket"),
+            parameters.get("port"),
+            parameters.get("dbname") or parameters.get("database"),
+        )
         self._has_connected = False
         self._new_gate()
         on_fork(self, GreenPool._new_gate)
@@ -119,7 +182,8 @@ class GreenPool(Pool):
         return type(self)(
             self._creator,
             pool_size=self._size,
-            read_timeout=self._read_timeout,
+            read_timeout=self._group.read_timeout,
+            reset_session=self._group.reset_session,
             pool_options=self._pool_options,
             recycle=self._recycle,
             pre_ping=self._pre_ping,
@@ -158,10 +222,24 @@ class GreenPool(Pool):
             with self._gate:
                 if not self._has_connected:
                     with self._within_connect_timeout():
-                        record = self._create_connection()
+                        entry = self._new_entry()
                     self._has_connected = True
-                    return _Entry(record)
-        return _Entry(self._create_connection())
+                    return entry
+        return self._new_entry()
+
+    def _new_entry(self) -> _Entry:
+        record = _Record(self, connect=False)
+        keep_transaction = (
+            self._reset_on_return is base.reset_none and not self._group.reset_session
+        )
+        with suppress(IndexError):
+            vars(record)["record_info"] = self._spare_info.pop()
+        try:
+            record.get_connection()
+        except BaseException:
+            _Entry(record, self._spare_info, keep_transaction).close()
+            raise
+        return _Entry(record, self._spare_info, keep_transaction)
 
     def _do_get(self) -> ConnectionPoolEntry:
         pool = self.uri_pool
@@ -174,23 +252,37 @@ class GreenPool(Pool):
                 return self._do_get()
             raise exc.TimeoutError(str(error)) from error
         record: ConnectionPoolEntry = token.raw
-        self._tokens[record] = token
+        self._tokens[record] = token, pool
         return record
 
     def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
         self._watches.pop(record, None)
-        if (token := self._tokens.pop(record, None)) is not None:
-            token.__exit__(None, None, None)  # SQLAlchemy has invalidated it, if it was interrupted
+        if (loan := self._tokens.pop(record, None)) is not None:
+            loan[0].__exit__(None, None, None)  # if it was cut short, it is invalid already
 
     def _abandon(self, record: Any, watch: object) -> None:
-        """A checked-out connection was collected: drop its token, for the pool to reclaim.
+        """A checked-out connection was collected, though a cursor may still be using it.
 
-        SQLAlchemy would roll back from inside the collector, and lend it again while a cursor
-        may still be using it.
+        SQLAlchemy would roll back from inside the collector, and lend it again. Here a transaction
+        is ended by closing. With none, the cursor may go on, and the pool reclaims the slot.
         """
         record.fairy_ref = None
-        del self._watches[record], self._tokens[record]
+        del self._watches[record]
+        token, pool = self._tokens.pop(record)
+        server = record.server
+        if server is not None and server.fileno() is not None and server.in_transaction():
+            pool.discard_soon(token)
         self.dispatch.checkin(None, record)
+
+    def _invalidate(
+        self, connection: Any, exception: BaseException | None = None, _checkin: bool = True
+    ) -> None:
+        """A timeout is no reason to replace the others: each will be made to answer a ping."""
+        server = getattr(getattr(connection, "_connection_record", None), "server", None)
+        if server is None or not server.waits.met_silence:
+            super()._invalidate(connection, exception, _checkin)
+        elif _checkin and connection.is_valid:
+            connection.invalidate(exception)
 
     def _should_wrap_creator(self, creator: Any) -> Callable[[Any], Any]:
         """Every connect passes here, including the one that follows a failed pre-ping."""
@@ -198,18 +290,18 @@ class GreenPool(Pool):
 
         def connect(record: Any) -> Any:
             with self._within_connect_timeout():
-                connection = open_connection(partial(create, record), self._read_timeout)
-            self._cohort = self._cohort.admit(connection)
-            record.greenpool_connection = connection
+                connection = open_connection(partial(create, record), self._group)
+            record.server = connection if isinstance(connection, ServerConnection) else None
+            record.is_set_up = False
             return connection.raw
 
         return connect
 
     def _close_connection(self, connection: Any, *, terminate: bool = False) -> None:
-        """The driver's own ``close`` would neither wake a waiting greenlet nor report silence."""
+        """The driver's own ``close`` would not wake a waiting greenlet, or stop a statement."""
         pooled = DBAPIConnection.of(connection)
         if isinstance(pooled, ServerConnection) and not pooled.is_quiet():
-            pooled.close()
+            pooled.hang_up()
         else:
             super()._close_connection(connection, terminate=terminate)
 
@@ -233,4 +325,19 @@ class GreenPool(Pool):
         self._gate = RLock()
 
     def _new_pool(self) -> URIPool[Any]:
-        return URIPool(getattr(self._dialect, "name", "database"), self, **self._pool_options)
+        return URIPool(self._origin, self, **self._pool_options)
+
+
+def uri_pool_of(engine: Engine) -> URIPool[Any]:
+    """Return the pool under an engine that was made with ``poolclass=GreenPool``."""
+    if not isinstance(engine.pool, GreenPool):
+        raise TypeError(f"the engine has a {type(engine.pool).__name__}: pass poolclass=GreenPool")
+    return engine.pool.uri_pool
+
+
+def _parameters_of(creator: Any) -> Mapping[str, Any]:
+    """Return what an engine gives its driver. ``create_engine`` does not tell the pool."""
+    with suppress(TypeError, ValueError):
+        if isinstance(found := inspect.getclosurevars(creator).nonlocals.get("cparams"), Mapping):
+            return found
+    return {}

@@ -3,20 +3,22 @@
 import gc
 import math
 from contextlib import closing
+from contextvars import ContextVar
 from functools import partial
 
 import gevent
 import pytest
 from gevent.event import Event
-from sqlalchemy import create_engine, event, exc, text
+from sqlalchemy import Column, Integer, create_engine, event, exc, text
 from sqlalchemy.orm import Session
 
-from greenpool.integrations.sqlalchemy import GreenPool
-from greenpool.makers.dbapi import set_read_timeout
-from tests.drivers import patiently, run
+from greenpool.integrations.sqlalchemy import GreenPool, uri_pool_of
+from greenpool.makers.dbapi import server, set_read_timeout
+from tests.drivers import only, patiently, run
+from tests.integrations.overload import SERVICE, share_of_capacity_served
 from tests.support import eventually, run_python
 
-one_driver = pytest.mark.parametrize("driver", ["pymysql"], indirect=True)
+one_driver = only("pymysql")
 EVENTS = ("first_connect", "connect", "checkout", "reset", "checkin", "invalidate", "close")
 
 
@@ -125,7 +127,7 @@ def test_connect_failures_are_operational_errors(make_engine, network):
 
 
 def test_a_silent_query_is_a_disconnect_that_renews_the_pool(make_engine, network):
-    engine = make_engine(network.port)
+    engine = make_engine(network.port, reset_session=False)
     with engine.connect(), engine.connect():
         assert engine.pool.checkedout() == 2
     network.silence()
@@ -138,7 +140,7 @@ def test_a_silent_query_is_a_disconnect_that_renews_the_pool(make_engine, networ
 
 
 def test_silence_renews_the_pool_for_raw_connections_too(driver, make_engine, network):
-    engine = make_engine(network.port)
+    engine = make_engine(network.port, reset_session=False)
     with engine.connect(), engine.connect():
         assert engine.pool.checkedout() == 2
     network.silence()
@@ -167,7 +169,13 @@ def test_invalidating_a_connection_wakes_a_greenlet_that_waits_on_it(driver, mak
 @one_driver
 def test_the_reconnect_after_a_failed_pre_ping_is_bounded_too(make_engine, network):
     options = {"connect_timeout": 0.3}
-    engine = make_engine(network.port, pool_pre_ping=True, read_timeout=0.2, pool_options=options)
+    engine = make_engine(
+        network.port,
+        pool_pre_ping=True,
+        read_timeout=0.2,
+        reset_session=False,
+        pool_options=options,
+    )
     patiently(scalar, engine, "SELECT 1")
     network.silence()
     with pytest.raises(exc.OperationalError, match="could not connect within"):
@@ -236,14 +244,113 @@ def test_a_collected_connection_gives_its_slot_back_with_no_query_from_the_colle
 ):
     engine = make_engine(pool_size=1)
     dropped = engine.connect()
-    dropped.execute(text(f"INSERT INTO {table} VALUES (1)"))
+    cursor = dropped.connection.cursor()  # which keeps the driver's connection alive
+    cursor.execute(f"INSERT INTO {table} VALUES (1)")
     seen = record_events(engine)
     del dropped
     gc.collect()
     assert seen == ["checkin"]
     with engine.begin() as connection:
         connection.execute(text(f"INSERT INTO {table} VALUES (1)"))
-    assert engine.pool.uri_pool.stats().reclaimed == 1
+    assert driver.admin(f"SELECT count(*) FROM {table}") == 1
+
+
+def test_a_checkout_starts_with_the_session_that_the_connect_event_made(driver, make_engine):
+    def set_to(name, value, raw, *_):
+        run(raw, f"SET {prefix}{name} = '{value}'")
+
+    def look():
+        sql = "concat(@a, '/', @b)" if driver.is_mysql else "current_setting('app.a') || '/' || "
+        sql += "" if driver.is_mysql else "current_setting('app.b')"
+        return scalar(engine, f"SELECT {sql}")
+
+    def fail_once(*_):
+        if not failed:
+            failed.append(True)
+            raise exc.DisconnectionError
+
+    prefix, failed = "@" if driver.is_mysql else "app.", []
+    engine = make_engine(pool_size=1)
+    for name in "ab":
+        event.listen(engine, "connect", partial(set_to, name, "connect"))
+    event.listen(engine, "checkout", fail_once)  # so that SQLAlchemy itself reconnects
+    event.listen(engine, "checkout", partial(set_to, "a", "checkout"), once=True)
+    with engine.begin() as connection:
+        session = connection.scalar(text(driver.session_sql))
+        set_to("b", "borrower", connection.connection)
+    assert (look(), scalar(engine, driver.session_sql)) == ("connect/connect", session)
+
+
+@one_driver
+def test_a_slow_query_is_cancelled_and_costs_only_its_own_connection(
+    driver, make_engine, monkeypatch
+):
+    monkeypatch.setattr(server, "PING_WITHIN", 10)
+    monkeypatch.setattr(server.monitor, "CANCEL_WITHIN", 10)
+    engine = make_engine(pool_size=2)
+    with engine.connect(), pytest.raises(exc.OperationalError), engine.connect() as connection:
+        set_read_timeout(connection.connection.dbapi_connection, 0.05)
+        connection.execute(text(driver.sleep_sql(29)))
+    with engine.connect(), engine.connect():
+        assert not driver.running(driver.sleep_sql(29))
+    assert uri_pool_of(engine).stats().created == 3
+
+
+@only("psycopg")
+def test_overload_under_gevent_timeouts_costs_only_the_excess(driver, make_engine):
+    engine = make_engine(pool_size=2)
+    call = partial(scalar, engine, driver.sleep_sql(SERVICE))
+    # Serving strictly in order would give next to nothing. The margin is for a busy machine.
+    assert share_of_capacity_served(call, 2, exc.TimeoutError) > 0.4
+
+
+@one_driver
+def test_record_info_outlives_a_connection_and_info_does_not(make_engine):
+    engine = make_engine(pool_size=1)
+    with closing(engine.raw_connection()) as raw:
+        raw.record_info["slot"] = raw.info["session"] = 7
+        raw.invalidate(soft=True)
+    with closing(engine.raw_connection()) as raw:
+        assert (raw.record_info, raw.info) == ({"slot": 7}, {})
+
+
+@one_driver
+def test_do_connect_sees_the_callers_context_variables(make_engine):
+    engine, seen, tenant = make_engine(), [], ContextVar("tenant")
+    event.listen(engine, "do_connect", lambda *_: seen.append(tenant.get(None)))
+    tenant.set("a")
+    scalar(engine, "SELECT 1")
+    assert seen == ["a"]
+
+
+def test_the_origin_and_the_connect_timeout_follow_the_url():
+    url = "postgresql+psycopg://app:secret@/orders?host=a:5432&host=b:5433&connect_timeout=20"
+    engine = create_engine(url, poolclass=GreenPool)
+    for _ in range(2):
+        assert "orders" in uri_pool_of(engine).origin and "a,b" in uri_pool_of(engine).origin
+        assert "secret" not in uri_pool_of(engine).origin
+        assert engine.pool._options.connect_timeout == 40
+        engine.dispose()
+    with pytest.raises(TypeError, match="poolclass=GreenPool"):
+        uri_pool_of(create_engine(url))
+
+
+@only("psycopg")
+def test_alembic_migrates_under_a_session_lock(driver, table, make_engine):
+    from alembic.migration import MigrationContext
+    from alembic.operations import Operations
+
+    engine = make_engine(pool_size=1, read_timeout=math.inf)
+    with engine.connect() as connection:
+        context = MigrationContext.configure(connection)
+        with context.begin_transaction():
+            connection.execute(text("SELECT pg_advisory_lock(9)"))
+            Operations(context).add_column(table, Column("m", Integer))
+            with context.autocommit_block():
+                Operations(context).create_index("by_m", table, ["m"], postgresql_concurrently=True)
+            assert not driver.admin("SELECT pg_try_advisory_lock(9)")
+    eventually(lambda: driver.admin("SELECT pg_try_advisory_lock(9)"))
+    assert scalar(engine, "SELECT tablename FROM pg_indexes WHERE indexname = 'by_m'") == table
 
 
 def test_a_child_gets_its_own_connections_without_dispose(postgres):
@@ -251,7 +358,7 @@ def test_a_child_gets_its_own_connections_without_dispose(postgres):
         from gevent import monkey; monkey.patch_all()
         import os, sys
         from sqlalchemy import create_engine, text
-        from greenpool.integrations.sqlalchemy import GreenPool
+        from greenpool.integrations.sqlalchemy import GreenPool, uri_pool_of
 
         def session():
             with engine.connect() as connection:

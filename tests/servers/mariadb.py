@@ -8,12 +8,15 @@ SET_UP = """
 CREATE DATABASE IF NOT EXISTS app;
 CREATE USER IF NOT EXISTS app;
 GRANT ALL ON *.* TO app;
+CREATE USER IF NOT EXISTS plain;
+GRANT ALL ON app.* TO plain;
 """
 
 
 class MariaDB(Server):
     """Has the database ``app``, and the user ``app``, who may do anything and needs no password.
 
+    The user ``plain`` has rights only on that database.
     With ``certs`` it also speaks TLS. Its Unix socket is ``unix_path``.
     """
 

@@ -1,4 +1,4 @@
-"""Django database backends. Set ``ENGINE`` to this package's ``postgresql`` or ``mysql``."""
+"""Django backends: ``ENGINE`` is this package's ``postgresql``, ``postgis`` or ``mysql``."""
 
 from greenpool.integrations import needs
 

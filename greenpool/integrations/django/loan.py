@@ -51,6 +51,7 @@ class GreenletLoan:
         self._thread = None
         if self._timer is not None:
             self._timer.close()
+            self._timer = None
         elif isinstance(self._holder, gevent.Greenlet):
             self._holder.unlink(self._look)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import gevent
@@ -11,12 +12,16 @@ from django.db.backends.base.base import (  # type: ignore[import-untyped]
     BaseDatabaseWrapper,
 )
 
-from greenpool.core.errors import PoolError
+from greenpool.core.errors import PoolClosed, PoolError
+from greenpool.core.hubs import spawn
 from greenpool.core.uri_pool import URIPool
 from greenpool.forking import on_fork
 from greenpool.integrations._databases import driver_error
-from greenpool.integrations.django.databases import close_pools, database_for
+from greenpool.integrations.django.databases import databases
 from greenpool.integrations.django.loan import GreenletLoan
+from greenpool.wire.private.django import BACKENDS
+
+BACKENDS.require()
 
 
 class PooledWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
@@ -32,15 +37,18 @@ class PooledWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
         #: False for the wrappers that open the pool's connections, or create and drop databases.
         self.pooled = self.alias != NO_DB_ALIAS
         self._loan: GreenletLoan | None = None
-        #: The greenlet that has the loan, or is waiting for it.
+        #: The greenlet that has the loan, or is waiting for it. A shared wrapper's has none.
         self._holder: Any = None
-        self._borrowing = False
+        #: Inside ``connect``, and inside the part of it that comes before the loan.
+        self._connecting = self._borrowing = False
+        #: The loan ended where ``close`` could not be called.
+        self._close_is_due = False
         on_fork(self, PooledWrapper._drop_loan)
 
     @property
     def uri_pool(self) -> URIPool[Any]:
         """The pool underneath, for ``stats()``, ``describe()``, ``warm()`` and ``resize()``."""
-        return database_for(self).pool
+        return databases.find(self).pool
 
     def check_settings(self) -> None:
         super().check_settings()
@@ -52,39 +60,36 @@ class PooledWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
 
     def connect(self) -> None:
         """Borrow. Yields if no connection is ready."""
-        self._borrowing = self.pooled
+        self._connecting = self._borrowing = self.pooled
+        self._close_is_due = False
         try:
             super().connect()
         finally:
-            self._borrowing = False
+            self._connecting = self._borrowing = False
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
         """Called by anyone but ``connect``, it opens one that is the caller's to close."""
         if not self._borrowing:
             return super().get_new_connection(conn_params)
         self._borrowing = False
-        if self._loan is not None:
-            self.connection = None
-            self._close()
-        database = database_for(self)
-        self._holder = gevent.getcurrent()
+        self._close()
+        self._holder = None if self.allow_thread_sharing else gevent.getcurrent()
         try:
-            self._loan = GreenletLoan(database.pool, self._holder_ended, self._drop_loan)
+            return self._borrow()
         except BaseException as error:
             self._holder = None
             if isinstance(error, PoolError):
                 raise driver_error(error, self.Database.OperationalError) from error
             raise
-        self.__dict__.update(database.facts)
-        return self._loan.token.raw
 
     def init_connection_state(self) -> None:
-        if not self.pooled:  # a borrowed connection has been through this
+        if not self._connecting:  # a borrowed connection has been through this
             super().init_connection_state()
 
     def ensure_connection(self) -> None:
         holder = self._holder
         if not (holder is None or holder is gevent.getcurrent() or self.allow_thread_sharing):
+            self.validate_thread_sharing()
             if not holder.dead:
                 raise ImproperlyConfigured(
                     f"Two greenlets are using one connection to the database {self.alias!r}. For"
@@ -93,10 +98,10 @@ class PooledWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
                 )
             self._holder_ended()
         # Never in a transaction, whose later writes would be committed without its earlier ones.
-        if self.autocommit and self._has_hung_up():
-            self.close()
-        if self.connection is None:
-            super().ensure_connection()
+        if self._close_is_due or (self.autocommit and self._has_hung_up()):
+            self._close_is_due = False
+            self.close()  # a subclass may be remembering something about the session
+        super().ensure_connection()
 
     def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
         # A failed ``atomic`` ends here. To borrow now would hold up its error, or replace it.
@@ -112,16 +117,32 @@ class PooledWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
         if self.connection is not None:
             self.close()
 
+    def is_usable(self) -> bool:
+        return self.connection is not None and bool(super().is_usable())
+
     def close_pool(self) -> None:
         """Close the pool. The next query starts a new one. May yield."""
         if self.pooled:
-            close_pools(self)
+            databases.close(self)
+
+    def _borrow(self) -> Any:
+        while True:
+            database = databases.find(self)
+            with suppress(PoolClosed):  # the settings changed while this caller was waiting
+                self._loan = GreenletLoan(database.pool, self._holder_ended, self._thread_ended)
+                break
+        if self._holder is None:
+            self._loan.stop_watching()
+        self.__dict__.update(database.facts)
+        return self._loan.token.raw
 
     def _close(self) -> None:
         if not self.pooled:
             super()._close()
         elif (loan := self._take_loan()) is not None:
             # Inside ``atomic``, Django goes on holding the connection that it has closed.
+            if not self.in_atomic_block:
+                self.connection = None
             loan.end(discard=self._has_open_cursor() or self.in_atomic_block)
 
     def _has_open_cursor(self) -> bool:
@@ -138,16 +159,26 @@ class PooledWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
 
     def _holder_ended(self) -> None:
         """Never yields, since it runs in the hub."""
-        if not self.allow_thread_sharing and (loan := self._take_loan()) is not None:
-            self.connection = None
-            gevent.spawn(loan.end, self._has_open_cursor())
+        if not self._keep_if_shared() and (loan := self._take_loan()) is not None:
+            self.connection, self._close_is_due = None, True
+            spawn(loan.end, self._has_open_cursor())
+
+    def _thread_ended(self) -> None:
+        if not self._keep_if_shared():
+            self._drop_loan()
+
+    def _keep_if_shared(self) -> bool:
+        """A wrapper that is shared keeps its session until somebody closes it."""
+        if self._loan is None or not self.allow_thread_sharing:
+            return False
+        self._holder = None
+        self._loan.stop_watching()
+        return True
 
     def _drop_loan(self) -> None:
         """After a fork, or as its thread ends. A transaction must not go on with another one."""
-        if self._loan is not None:
-            self._take_loan()
-            if self.autocommit:
-                self.connection = None
+        if self._take_loan() is not None and self.autocommit:
+            self.connection, self._close_is_due = None, True
 
     def _take_loan(self) -> GreenletLoan | None:
         loan, self._loan, self._holder = self._loan, None, None

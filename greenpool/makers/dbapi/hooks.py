@@ -6,27 +6,51 @@ on the driver itself, and stand aside for every caller that is not a pool.
 
 from __future__ import annotations
 
+import ctypes
+import gc
+import re
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 from greenpool.wire.dns import resolve
 
-_connecting = ContextVar("connecting", default=False)  # each greenlet has its own
-is_connecting = _connecting.get
+#: The driver connections that have been opened in this greenlet's ``connecting`` block.
+_opened: ContextVar[WeakSet[Any] | None] = ContextVar("opened", default=None)
+
+#: The SQL that has been run on each driver connection that a pool is still setting up. A server
+#: cannot list all that a session has been given, and this says what else to ask it about.
+set_up_sql: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
+
+
+def is_connecting() -> bool:
+    return _opened.get() is not None
 
 
 @contextmanager
-def connecting() -> Iterator[None]:
-    """Turn the hooks on, for this greenlet."""
-    before = _connecting.set(True)
+def connecting() -> Iterator[WeakSet[Any]]:
+    """Turn the hooks on, for this greenlet.
+
+    It gives the connections opened meanwhile. At the end, those left in it are no longer recorded.
+    """
+    opened: WeakSet[Any] = WeakSet()
+    before = _opened.set(opened)
     try:
-        yield
+        yield opened
     finally:
-        _connecting.reset(before)
+        _opened.reset(before)
+        for raw in opened:
+            set_up_sql.pop(raw, None)
+
+
+def start_recording(raw: Any) -> None:
+    if (opened := _opened.get()) is not None:
+        opened.add(raw)
+        set_up_sql[raw] = []
 
 
 def hook(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -40,6 +64,26 @@ def hook(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
         return original(*args, **kwargs)
 
     setattr(owner, name, choose)
+
+
+def wrap_method(kind: type, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+    """Replace a method with ``make(original)``, even in a class that is written in C."""
+    original = getattr(kind, name)
+    (namespace,) = gc.get_referents(vars(kind))
+    namespace[name] = wraps(original)(make(original))
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+
+def recording(execute: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a cursor's method, so that it adds to ``set_up_sql``."""
+
+    def record(cursor: Any, *args: Any, **kwargs: Any) -> Any:
+        if set_up_sql and (statements := set_up_sql.get(cursor.connection)) is not None:
+            # Only the words matter. In a repr, a line break would be glued to the next one.
+            statements.append(re.sub(r"\\[nrt]", " ", repr((args, kwargs))))
+        return execute(cursor, *args, **kwargs)
+
+    return record
 
 
 class SocketModule:

@@ -6,56 +6,56 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, Generic
 
-from greenpool.core.options import check_seconds
+from greenpool.core.connection import Connection, RawT
 from greenpool.core.uri_pool import URIPool
-from greenpool.makers.dbapi.connection import (
-    Cohort,
-    DBAPIConnection,
-    OtherConnection,
-    ServerConnection,
-)
+from greenpool.makers.dbapi.connection import DBAPIConnection, OtherConnection
 from greenpool.makers.dbapi.hooks import connecting
-
-RawT = TypeVar("RawT")
+from greenpool.makers.dbapi.server import ConnectionGroup
 
 #: Each has a module here, which hooks the driver on import and defines ``DriverConnection``.
 _DRIVERS = ("psycopg", "psycopg2", "pymysql")
 
 
-class DBAPIMaker:
+class DBAPIMaker(Generic[RawT]):
     """Makes database connections by calling ``connect()``. The pool's URI is only a label.
 
-    ``read_timeout`` bounds each wait for the server, on PyMySQL, psycopg and psycopg2.
+    On PyMySQL, psycopg and psycopg2, ``read_timeout`` bounds each wait for the server, and with
+    ``reset_session`` each loan starts with the session as ``connect`` left it.
     """
 
-    def __init__(self, connect: Callable[[], Any], *, read_timeout: float = 60) -> None:
+    #: Whether a loan that ends normally with uncommitted writes raises.
+    guard_writes = True
+
+    def __init__(
+        self, connect: Callable[[], RawT], *, read_timeout: float = 60, reset_session: bool = True
+    ) -> None:
         if not callable(connect) or hasattr(connect, "rollback"):
             raise TypeError(
                 "connect must be a function that opens a new connection, such as"
                 f" lambda: psycopg.connect(url), not a {type(connect).__name__}"
             )
         self._connect = connect
-        self._read_timeout = check_seconds("read_timeout", read_timeout)
-        self._cohort = Cohort()
+        self._group = ConnectionGroup(read_timeout, reset_session, guard_writes=self.guard_writes)
 
-    def make_connection(self, uri: str) -> DBAPIConnection:
-        connection = open_connection(self._connect, self._read_timeout)
+    def make_connection(self, uri: str) -> Connection[RawT]:
+        connection = open_connection(self._connect, self._group)
         try:
-            connection.remember_settings()
+            connection.finish_set_up()
         except BaseException:
             connection.close()
             raise
-        self._cohort = self._cohort.admit(connection)
         return connection
 
 
-def open_connection(connect: Callable[[], Any], read_timeout: float) -> DBAPIConnection:
+def open_connection(connect: Callable[[], Any], group: ConnectionGroup) -> DBAPIConnection:
     """Call ``connect``, with its driver made to cooperate, and take charge of it. Yields."""
     hooked = _hook_drivers()
-    with connecting():
+    with connecting() as opened:
         raw = connect()
+        if raw in opened:  # its set-up goes on, in a framework's own hooks
+            opened.remove(raw)
     if not (hasattr(raw, "rollback") and hasattr(raw, "close")):
         raise TypeError(f"connect() returned a {type(raw).__name__}, not a PEP 249 connection")
     if DBAPIConnection.of(raw) is not None:
@@ -65,15 +65,16 @@ def open_connection(connect: Callable[[], Any], read_timeout: float) -> DBAPICon
         if kind is None:
             return OtherConnection(raw)
         if kind in hooked:
-            return kind(raw, read_timeout)
+            connection: DBAPIConnection = kind(raw, group)
+            return connection
     except BaseException:
         raw.close()
         raise
     raw.close()  # ``connect`` itself imported the driver, so this one was made without the hooks
-    return open_connection(connect, read_timeout)
+    return open_connection(connect, group)
 
 
-def _hook_drivers() -> list[type[ServerConnection]]:
+def _hook_drivers() -> list[Any]:
     """Hook each driver that the program has imported, and import none that it has not."""
     names = [name for name in _DRIVERS if sys.modules.get(name)]
     return [import_module(f"{__package__}.{name}").DriverConnection for name in names]

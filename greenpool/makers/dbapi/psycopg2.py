@@ -18,24 +18,45 @@ from gevent.monkey import get_original
 from psycopg2 import errors, extensions
 
 from greenpool.forking import on_fork, sever
-from greenpool.makers.dbapi.hooks import addresses_of, hook, is_connecting
-from greenpool.makers.dbapi.libpq import IDLE, QUIET, LibpqConnection, Line, open_descriptor
+from greenpool.makers.dbapi import psycopg2_copy, psycopg2_libpq
+from greenpool.makers.dbapi.hooks import (
+    addresses_of,
+    hook,
+    is_connecting,
+    recording,
+    start_recording,
+    wrap_method,
+)
+from greenpool.makers.dbapi.libpq import (
+    IDLE,
+    IN_TRANSACTION,
+    QUIET,
+    LibpqConnection,
+    SocketWaits,
+    open_descriptor,
+)
+from greenpool.makers.dbapi.postgresql import HAS_WRITTEN
+from greenpool.makers.dbapi.server import ConnectionGroup
+from greenpool.makers.dbapi.waits import READ, WRITE, Silence
+from greenpool.wire.private.psycopg2 import CONNECTIONS
 
-_EVENTS = {extensions.POLL_READ: 1, extensions.POLL_WRITE: 2}
+CONNECTIONS.require()
+
+_EVENTS = {extensions.POLL_READ: READ, extensions.POLL_WRITE: WRITE}
 _CONNECTED = {extensions.STATUS_READY, extensions.STATUS_BEGIN, extensions.STATUS_PREPARED}
 _TIMED_OUT = "connection timeout expired"
 
 
-class _BlockingLine(Line):
+class _BlockingWaits(SocketWaits):
     """Waits as libpq would. Code that is no pool's may count on a query never yielding."""
 
-    def wait_for(self, descriptor: int, events: int, seconds: float) -> bool:
+    def wait_for(self, events: int, seconds: float) -> bool:
         limit = seconds if seconds < math.inf else None
         if not hasattr(select, "poll"):  # Windows
-            sets = [[descriptor] if events & bit else [] for bit in (1, 2, 3)]
+            sets = [[self.descriptor] if events & bit else [] for bit in (1, 2, 3)]
             return any(get_original("select", "select")(*sets, limit))
         poller = get_original("select", "poll")()
-        poller.register(descriptor, select.POLLIN if events == 1 else select.POLLOUT)
+        poller.register(self.descriptor, select.POLLIN if events == READ else select.POLLOUT)
         return bool(poller.poll(limit and limit * 1000))
 
 
@@ -43,7 +64,7 @@ class _Callback:
     """The wait callback. A connection that is no pool's goes to the one that was set before."""
 
     def __init__(self) -> None:
-        self._lines: WeakKeyDictionary[Any, Line] = WeakKeyDictionary()
+        self._waits: WeakKeyDictionary[Any, SocketWaits] = WeakKeyDictionary()
         self._previous: Callable[[Any], None] | None = None
 
     def install(self) -> None:
@@ -51,27 +72,31 @@ class _Callback:
             self._previous = current
             extensions.set_wait_callback(self)
 
-    def line_of(self, raw: Any) -> Line:
-        if raw not in self._lines:
-            self._lines[raw] = Line()
+    def waits_of(self, raw: Any) -> SocketWaits:
+        if raw not in self._waits:
+            self._waits[raw] = SocketWaits()
+            start_recording(raw)
             on_fork(raw, lambda raw: sever(open_descriptor(raw)))
-        return self._lines[raw]
+        return self._waits[raw]
 
     def __call__(self, raw: Any) -> None:
         """Yields. If it raises, psycopg2 closes the connection."""
-        line = self._lines.get(raw)
-        if line is None:
+        waits = self._waits.get(raw)
+        if waits is None:
             if is_connecting():
-                line = self.line_of(raw)
+                waits = self.waits_of(raw)
             elif self._previous is not None:
                 return self._previous(raw)
             else:
-                line = _BlockingLine()
+                waits = _BlockingWaits()
         while (state := raw.poll()) != extensions.POLL_OK:
+            waits.descriptor = raw.fileno()
             if raw.status in _CONNECTED:
-                if not line.wait_for(raw.fileno(), _EVENTS[state], line.timeout):
-                    raise psycopg2.OperationalError(line.give_up())
-            elif not line.wait_for(raw.fileno(), _EVENTS[state], _connect_timeout(raw)):
+                try:
+                    waits.await_server(_EVENTS[state])
+                except Silence as silence:
+                    raise psycopg2.OperationalError(str(silence)) from None
+            elif not waits.wait_for(_EVENTS[state], _connect_timeout(raw)):
                 raise psycopg2.OperationalError(_TIMED_OUT)
 
 
@@ -83,8 +108,32 @@ class DriverConnection(LibpqConnection):
     failed_transaction = errors.InFailedSqlTransaction
     settings = ("autocommit", "isolation_level", "readonly", "deferrable", "cursor_factory")
 
-    def __init__(self, raw: Any, read_timeout: float) -> None:
-        super().__init__(raw, read_timeout, _callback.line_of(raw))
+    def __init__(self, raw: Any, group: ConnectionGroup) -> None:
+        super().__init__(raw, group, _callback.waits_of(raw))
+
+    @staticmethod
+    def connect_with(parameters: dict[str, Any]) -> Any:
+        return psycopg2.connect(**parameters)
+
+    @staticmethod
+    def query_on(raw: Any, sql: str) -> list[Any]:
+        would_begin = not raw.autocommit and raw.status == extensions.STATUS_READY
+        if would_begin:
+            raw.autocommit = True
+        try:
+            with extensions.cursor(raw) as cursor:
+                cursor.execute(sql)
+                return list(cursor) if cursor.description else []
+        finally:
+            if would_begin and not raw.closed:
+                raw.autocommit = False
+
+    def parameters(self) -> dict[str, Any]:
+        given = {**self.raw.info.dsn_parameters, "password": self.raw.info.password}
+        return {name: value for name, value in given.items() if value}
+
+    def cancel_connection(self) -> Any:
+        return psycopg2_libpq.cancel_connection(self.raw)
 
     def is_open(self) -> bool:
         _callback.install()  # another library may have set its own since
@@ -92,16 +141,28 @@ class DriverConnection(LibpqConnection):
 
     def is_quiet(self) -> bool:
         raw = self.raw
-        return not raw.closed and raw.get_transaction_status() in QUIET and not self.is_waiting()
+        return not (raw.closed or self.waits.waiting) and raw.get_transaction_status() in QUIET
 
     def in_transaction(self) -> bool:
         raw = self.raw
         return bool(raw.get_transaction_status() != IDLE or raw.status != extensions.STATUS_READY)
 
-    def rollback(self) -> None:
+    def commit(self) -> None:
+        self.check_can_commit(self.raw.get_transaction_status())
+        self.raw.commit()
+
+    def end_loan(self) -> bool:
+        psycopg2_copy.stop_blocking(self.raw)
+        return super().end_loan()
+
+    def roll_back(self, *, check_writes: bool) -> bool:
+        wrote = False
+        if check_writes and self.raw.get_transaction_status() == IN_TRANSACTION:
+            wrote = self.query(HAS_WRITTEN)[0][0] is not None
         self.raw.rollback()
         if self.in_transaction():  # psycopg2 ignores a transaction that it did not begin itself
-            self.execute("ROLLBACK")
+            self.query("ROLLBACK")
+        return wrote
 
     def put_settings_back(self) -> None:
         # In one call: under autocommit, psycopg2 must also set the others on the server.
@@ -109,6 +170,42 @@ class DriverConnection(LibpqConnection):
         del settings["cursor_factory"]
         self.raw.set_session(**settings)
         super().put_settings_back()
+
+    def remember_session(self, set_up: str) -> None:
+        super().remember_session(set_up)
+        raw = self.raw
+        self._encoding = raw.encoding
+        self._types = dict(raw.string_types)
+        self._inboxes = raw.notices, raw.notifies
+
+    def send_reset(self) -> None:
+        """psycopg2 cannot send without waiting for the answer. Yields."""
+        raw = self.raw
+        raw.set_client_encoding(self._encoding)
+        self._answer = self.query(self._reset.whole)[0][0]
+        raw.string_types.clear()
+        raw.string_types.update(self._types)
+        raw.notices, raw.notifies = self._inboxes
+        for inbox in self._inboxes:
+            if isinstance(inbox, list):  # any other kind is a handler that ``connect`` set
+                inbox.clear()
+
+    def read_reset(self) -> bool | None:
+        return bool(self._answer == self._reset.expected)
+
+
+def _noting_errors(execute: Callable[..., Any]) -> Callable[..., Any]:
+    record = recording(execute)
+
+    def note(cursor: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return record(cursor, *args, **kwargs)
+        except psycopg2.DatabaseError as error:
+            if isinstance(pooled := DriverConnection.of(cursor.connection), DriverConnection):
+                pooled.note_error(error)
+            raise
+
+    return note
 
 
 def _connect_timeout(raw: Any) -> float:
@@ -168,3 +265,6 @@ def _connect(original: Callable[..., Any], dsn: str, **options: Any) -> Any:
 
 psycopg2._connect = partial(_fail_over, psycopg2._connect)
 hook(psycopg2, "_connect", _connect)
+for _name in ("execute", "executemany", "callproc"):
+    wrap_method(extensions.cursor, _name, _noting_errors)
+psycopg2_copy.allow_under(_callback)

@@ -7,9 +7,9 @@ PyMySQL does not keep track of whether a transaction is open.
 from __future__ import annotations
 
 import io
-import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -19,20 +19,37 @@ import gevent
 import pymysql  # type: ignore[import-untyped]
 from gevent.socket import socket
 
-from greenpool.makers.dbapi.connection import ServerConnection
-from greenpool.makers.dbapi.hooks import SocketModule, hook
+from greenpool.makers.dbapi import mysql
+from greenpool.makers.dbapi.hooks import SocketModule, hook, recording, start_recording, wrap_method
+from greenpool.makers.dbapi.monitor import Session
+from greenpool.makers.dbapi.mysql import MySQLSession, Reset
+from greenpool.makers.dbapi.server import ConnectionGroup, ServerConnection
 from greenpool.makers.dbapi.stream import Stream
 from greenpool.wire import tcp
+from greenpool.wire.private.pymysql import CONNECTIONS
+
+CONNECTIONS.require()
 
 # Bits of the status that the server sends.
 _IN_TRANSACTION = 1
 _AUTOCOMMIT = 2
 
+_DEADLOCK = 1213
+_UNDONE = "nothing was committed: an earlier error made the server roll the transaction back"
+_READ_ONLY = (1290, 1792, 1836)
+
 # MySQL and MariaDB each have one or both spellings, depending on the version.
 _SHOW_ISOLATION = """SHOW SESSION VARIABLES WHERE Variable_name IN
     ('transaction_isolation', 'transaction_read_only', 'tx_isolation', 'tx_read_only')"""
 _SETS_ISOLATION = re.compile(r"\bset\b.*(isolation|read[\s_]+(only|write))", re.I | re.S)
+_WRITES = re.compile(r"\s*(insert|replace|update|delete)\b", re.I)
 _LONGEST_SET = 400
+
+#: What an extra connection needs of the original's attributes.
+_LOGIN = (
+    *("user", "password", "host", "port", "unix_socket", "bind_address", "server_public_key"),
+    *("ssl", "ctx", "_ssl_required", "_auth_plugin_map", "client_flag"),
+)
 
 
 class _Queries:
@@ -41,43 +58,86 @@ class _Queries:
     def __init__(self, raw: Any) -> None:
         self.running = 0
         self.isolation_changed = False
+        #: The transaction that is open, if one is, has changed some rows.
+        self.wrote = False
+        #: The queries are one ``transaction()`` block, of which half must never be committed.
+        self.all_or_nothing = False
+        #: The server has rolled that block back, and the borrower has not called ``rollback``.
+        self.undone = False
         self._raw = ref(raw.query.__self__)
         self._query = raw.query.__func__
-        raw.query = self.query
+        self._commit, self._rollback = raw.commit.__func__, raw.rollback.__func__
+        raw.query, raw.commit, raw.rollback = self.query, self.commit, self.rollback
         raw.next_result = partial(self._run, raw.next_result.__func__)
 
     def query(self, sql: Any, unbuffered: bool = False) -> int:
+        if self.undone:
+            raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
         rows = self._run(self._query, sql, unbuffered)
-        if not rows:
+        raw: Any = self._raw()
+        if not rows or (not self.wrote and raw.server_status & _IN_TRANSACTION):
             start = sql[:_LONGEST_SET]
-            if _SETS_ISOLATION.search(start if isinstance(start, str) else start.decode("latin1")):
+            start = start if isinstance(start, str) else start.decode("latin1")
+            if rows:
+                self.wrote = bool(_WRITES.match(start))  # with RETURNING, it looks like a SELECT
+            elif _SETS_ISOLATION.search(start):
                 self.isolation_changed = True
         return rows
 
+    def commit(self) -> None:
+        if self.undone:
+            raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
+        self._commit(self._raw())
+        self.wrote = False
+
+    def rollback(self) -> None:
+        self.undone = self.wrote = False
+        self._rollback(self._raw())
+
     def _run(self, method: Callable[..., int], *args: Any, **kwargs: Any) -> int:
         raw: Any = self._raw()
+        if not raw.server_status & _IN_TRANSACTION:
+            self.wrote = False
         # PyMySQL takes the status from "OK" replies, but not from rows or errors, though a SELECT
         # opens a transaction too. So the worst is assumed until the next "OK" says otherwise.
         if not raw.server_status & _AUTOCOMMIT:
             raw.server_status |= _IN_TRANSACTION
         self.running += 1
         try:
-            return method(raw, *args, **kwargs)
-        except (pymysql.MySQLError, UnicodeEncodeError):
-            raw.server_status |= _IN_TRANSACTION
+            rows = method(raw, *args, **kwargs)
+        except (pymysql.MySQLError, UnicodeEncodeError) as error:
+            self._note_error(raw, error.args[0] if error.args else None)
             raise
         except BaseException:
-            raw._force_close()  # half a query was sent, or half a reply is unread
+            # Half a query was sent, or half a reply is unread.
+            raw._force_close()
             raise
         finally:
             self.running -= 1
+        if rows and not raw._result.field_count and raw.server_status & _IN_TRANSACTION:
+            self.wrote = True
+        return rows
+
+    def _note_error(self, raw: Any, code: object) -> None:
+        if code in _READ_ONLY and isinstance(pooled := DriverConnection.of(raw), DriverConnection):
+            pooled.write_refused = True
+        undone = code == _DEADLOCK
+        if self.all_or_nothing and self.wrote and raw.open and not undone:
+            # Other errors roll everything back only under some of the server's settings.
+            with suppress(pymysql.MySQLError):
+                raw.ping(reconnect=False)
+                undone = not raw.server_status & _IN_TRANSACTION
+        if undone:
+            self.undone, self.wrote = self.all_or_nothing, False
+        raw.server_status |= _IN_TRANSACTION
 
 
 class DriverConnection(ServerConnection):
     raw_type = pymysql.connections.Connection
+    read_only_sql = mysql.READ_ONLY
     settings = ("cursorclass", "autocommit_mode")
 
-    def __init__(self, raw: Any, read_timeout: float) -> None:
+    def __init__(self, raw: Any, group: ConnectionGroup) -> None:
         if not isinstance(raw._sock, socket):
             raise ConnectionError(
                 "connect() returned a connection that is not open, or whose own socket would block"
@@ -87,18 +147,18 @@ class DriverConnection(ServerConnection):
         self._sock = raw._sock = Stream(raw._sock)
         raw._rfile = io.BufferedReader(self._sock)
         self._queries = _Queries(raw)
-        super().__init__(raw, raw._read_timeout or read_timeout)
+        self._answer = b""
+        super().__init__(raw, group, self._sock.waits)
 
-    def remember_settings(self) -> None:
-        with self.raw.cursor(pymysql.cursors.Cursor) as cursor:
-            cursor.execute(_SHOW_ISOLATION)
-            pairs = [[v if isinstance(v, str) else v.decode() for v in row] for row in cursor]
-        self._set_isolation = "SET " + ", ".join(f"SESSION {k} = '{v}'" for k, v in pairs)
-        self._autocommit = self.raw.server_status & _AUTOCOMMIT
-        super().remember_settings()
+    def own_read_timeout(self) -> float | None:
+        seconds: float | None = self.raw._read_timeout
+        return seconds
 
     def fileno(self) -> int | None:
         return None if self.raw._sock is None else int(self.raw._sock.fileno())
+
+    def move(self) -> None:
+        self._sock.channel.move()
 
     def is_quiet(self) -> bool:
         raw = self.raw
@@ -106,48 +166,150 @@ class DriverConnection(ServerConnection):
         # After ``ping(reconnect=True)`` it may have another socket, of which nothing is known.
         return raw._sock is self._sock and not (
             self._queries.running
-            or self._sock.reading
+            or self.waits.waiting
             or (result is not None and result.unbuffered_active)
         )
-
-    def is_waiting(self) -> bool:
-        return self._sock.reading or bool(self._queries.running)
-
-    def met_silence(self) -> bool:
-        return self._sock.met_silence
-
-    def limit_waits(self, seconds: float) -> None:
-        self.raw._read_timeout = self.raw._write_timeout = seconds if seconds < math.inf else None
 
     def in_transaction(self) -> bool:
         # A rollback also reads any results that a procedure has left.
         result = self.raw._result
         return bool(self.raw.server_status & _IN_TRANSACTION or (result and result.has_next))
 
+    def query(self, sql: str) -> list[Any]:
+        return _query(self.raw, sql)
+
+    def finish_set_up(self) -> None:
+        raw = self.raw
+        self._autocommit = raw.server_status & _AUTOCOMMIT
+        if not self._resets:
+            pairs = self.query(_SHOW_ISOLATION)
+            self._set_isolation = "SET " + ", ".join(f"SESSION {k} = '{v}'" for k, v in pairs)
+        super().finish_set_up()
+        self._queries.isolation_changed = False
+
+    def identify(self) -> Session:
+        raw = self.raw
+        login = {name: getattr(raw, name) for name in _LOGIN if hasattr(raw, name)}
+        peer = self._sock.channel.sock.getpeername()
+        ((number, server),) = _attempt(raw, mysql.IDENTITY) or [(-1, "")]
+        connect = partial(_connect_extra, login, peer[:2] if isinstance(peer, tuple) else None)
+        return MySQLSession(peer, number != raw.thread_id(), connect, _attempt, number, server)
+
     def begin(self) -> None:
-        if self.raw.server_status & _AUTOCOMMIT:
-            self.raw.begin()
+        # Not BEGIN: after a rollback in the block, each statement would then commit by itself.
+        self.raw.autocommit(False)
+        self._queries.all_or_nothing = True
+
+    def commit(self) -> None:
+        raw, result = self.raw, self.raw._result
+        is_plain = not (self.write_refused or self._queries.undone or (result and result.has_next))
+        if not (self._resets and is_plain and self.is_quiet()):
+            raw.commit()
+            return
+        # The reset goes in the same write. With no buffer, PyMySQL reads only its own answer.
+        buffered, raw._rfile = raw._rfile, self._sock
+        self._sock.trailer = self._reset.packets
+        try:
+            raw.commit()
+        finally:
+            if raw.open:
+                raw._rfile, raw.server_status = buffered, self._status
+                self._is_reset = self._resetting = True
+                self.ready = False
+
+    def roll_back(self, *, check_writes: bool) -> bool:
+        wrote = self._queries.wrote and self.raw.server_status & _IN_TRANSACTION
+        self.raw.rollback()
+        return bool(check_writes and wrote)
 
     def reset(self, raw: Any, error: BaseException | None) -> bool:
+        self._queries.all_or_nothing = False
         # A shortcut for the usual case, in which there is nothing to undo.
-        if (
-            error is None
+        return (
+            not (self.group.reset_session or error or self.write_refused or self._timeout_changed)
             and raw.server_status & (_IN_TRANSACTION | _AUTOCOMMIT) == self._autocommit
-            and not (self._timeout_changed or self._queries.isolation_changed)
+            and not self._queries.isolation_changed
             and (raw._result is None or not raw._result.has_next)
             and (raw.cursorclass, raw.autocommit_mode) == self._expected
             and self.is_quiet()
-        ):
-            return True
-        if not super().reset(raw, error):
-            return False
-        if raw.server_status & _AUTOCOMMIT != self._autocommit:
+        ) or super().reset(raw, error)
+
+    def settings_differ(self) -> bool:
+        return not self.group.reset_session or super().settings_differ()
+
+    def put_settings_back(self) -> None:
+        super().put_settings_back()
+        if self.group.reset_session:  # the reset does the rest
+            return
+        if self.raw.server_status & _AUTOCOMMIT != self._autocommit:
             self.execute(f"SET autocommit = {int(bool(self._autocommit))}")
         if self._queries.isolation_changed:
             self.execute(self._set_isolation)
-            raw.rollback()  # forgets a level that was set for the next transaction only
+            self.raw.rollback()  # forgets a level that was set for the next transaction only
             self._queries.isolation_changed = False
-        return True
+
+    def remember_session(self, set_up: str) -> None:
+        raw = self.raw
+        self._reset = Reset(partial(_attempt, raw), set_up, raw.encoding)
+        self._status = raw.server_status
+        self._character_set = {name: getattr(raw, name) for name in ("charset", "encoding")}
+        self._converters = dict(raw.encoders), dict(raw.decoders)
+
+    def reset_driver(self) -> None:
+        raw = self.raw
+        vars(raw).update(self._character_set, server_status=self._status, _result=None)
+        raw.encoders, raw.decoders = map(dict, self._converters)
+
+    def send_reset(self) -> None:
+        self._sock.sendall(self._reset.packets)
+
+    def read_reset(self) -> bool | None:
+        while data := self._sock.recv_nowait():
+            self._answer += data
+            if (worked := self._reset.judge(self._answer)) is not None:
+                self._answer = b""
+                return worked
+        if data is not None:
+            raise ConnectionError("the server hung up")
+        return None
+
+    def close_driver(self) -> None:
+        if self.is_quiet():
+            self.raw.close()
+        else:
+            self.raw._force_close()
+
+
+def _query(raw: Any, sql: str) -> list[Any]:
+    """Return the rows in PyMySQL's usual types, whatever the connection has been set to give."""
+    usual = {"decoders": pymysql.converters.decoders, "use_unicode": True}
+    # These queries read no InnoDB table, so they open no transaction.
+    own = {name: getattr(raw, name) for name in (*usual, "server_status")}
+    vars(raw).update(usual)
+    try:
+        raw.query(sql)
+        return list(raw._result.rows or ())
+    finally:
+        vars(raw).update(own)
+
+
+def _attempt(raw: Any, sql: str) -> list[Any] | None:
+    try:
+        return _query(raw, sql)
+    except pymysql.DatabaseError:
+        if not raw.open:
+            raise
+        return None
+
+
+def _connect_extra(login: dict[str, Any], peer: tuple[str, int] | None) -> Any:
+    """Connect to the very address, under the original's host name. Yields."""
+    extra = pymysql.connections.Connection(defer_connect=True, autocommit=None, ssl_disabled=True)
+    vars(extra).update(login, connect_timeout=None)
+    extra.client_flag &= ~pymysql.constants.CLIENT.CONNECT_WITH_DB
+    source = extra.bind_address and (extra.bind_address, 0)
+    extra.connect(peer and _create_connection(peer, None, source))
+    return extra
 
 
 def _create_connection(
@@ -158,6 +320,7 @@ def _create_connection(
 
 
 def _connect(original: Callable[..., None], raw: Any, *args: Any, **kwargs: Any) -> None:
+    start_recording(raw)
     if not raw.ssl:
         return original(raw, *args, **kwargs)
     from gevent.ssl import SSLSocket
@@ -181,3 +344,4 @@ pymysql.connections.socket = SocketModule(
     create_connection=_create_connection,
     socket=lambda *args: tcp.keep_from_children(socket(*args)),
 )
+wrap_method(pymysql.cursors.Cursor, "execute", recording)

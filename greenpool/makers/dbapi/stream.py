@@ -9,7 +9,26 @@ import io
 import math
 from typing import Any
 
+from greenpool.makers.dbapi.waits import READ, WRITE, Waits
 from greenpool.wire.channel import Channel
+
+
+class _ChannelWaits(Waits):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def wait_for(self, events: int, seconds: float) -> bool:
+        channel = self._channel
+        channel.timeout = seconds
+        try:
+            if events == READ:
+                channel.wait()
+            else:
+                channel.wait_to_send(or_read=False)
+        except TimeoutError:
+            return False
+        return True
 
 
 class Stream(io.RawIOBase):
@@ -18,39 +37,61 @@ class Stream(io.RawIOBase):
     closed = False  # not the inherited property: a buffered reader asks at every read
 
     def __init__(self, sock: Any) -> None:
-        self._channel = Channel(sock, sock.gettimeout() or math.inf)
-        self.reading = False
-        self.met_silence = False
+        self.channel = Channel(sock, math.inf)
+        self.waits = _ChannelWaits(self.channel)
+        #: Goes out behind whatever is sent next, in the same write.
+        self.trailer = b""
+        self._unread = b""
+        self._has_just_sent = False
 
     def readable(self) -> bool:
         return True
 
     def fileno(self) -> int:
-        return int(self._channel.sock.fileno())
+        return int(self.channel.sock.fileno())
 
     def settimeout(self, seconds: float | None) -> None:
-        self._channel.timeout = seconds or math.inf
+        """Do nothing, since ``waits`` has the timeout."""
+
+    def recv_nowait(self) -> bytes | None:
+        """Return what has arrived: ``None`` for nothing, and ``b""`` at the end."""
+        data, self._unread = self._unread, b""
+        return data or self.channel.recv_nowait()
 
     def readinto(self, view: Any) -> int:
         """May yield."""
-        self.reading = True
-        try:
-            return self._channel.recv_into(view)
-        except TimeoutError:
-            self.met_silence = True
-            raise
-        finally:
-            self.reading = False
+        data = self._unread or self._recv()
+        count = min(len(view), len(data))
+        view[:count], self._unread = data[:count], data[count:]
+        return count
+
+    def read(self, size: int = -1) -> bytes:
+        """Return just ``size`` bytes, or fewer at the end. May yield."""
+        while len(self._unread) < size and (more := self._recv()):
+            self._unread += more
+        data, self._unread = self._unread[:size], self._unread[size:]
+        return data
 
     def sendall(self, data: bytes | memoryview) -> None:
         """May yield."""
-        channel = self._channel
-        while (sent := channel.send_nowait(data)) < len(data):
+        if self.trailer:
+            data, self.trailer = bytes(data) + self.trailer, b""
+        while (sent := self.channel.send_nowait(data)) < len(data):
             data = memoryview(data)[sent:]
             if not sent:
-                channel.wait_to_send(or_read=False)
+                self.waits.await_server(WRITE)
+        self._has_just_sent = True
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._channel.close()
+            self.channel.close()
+
+    def _recv(self) -> bytes:
+        # The answer to what has just been sent cannot be here yet, and a failed read is not cheap.
+        data = None if self._has_just_sent else self.channel.recv_nowait()
+        self._has_just_sent = False
+        while data is None:
+            self.waits.await_server(READ)
+            data = self.channel.recv_nowait()
+        return data

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from contextlib import contextmanager, suppress
-from unittest import skipUnless
+from contextlib import contextmanager
+from unittest import mock, skipUnless
 
 import gevent
 from django.core.exceptions import ImproperlyConfigured
@@ -12,19 +12,24 @@ from django.db import Error, IntegrityError, OperationalError, connection, conne
 from django.test import RequestFactory, TestCase, TransactionTestCase, override_settings
 from gevent.event import Event
 
+from greenpool.integrations.django import databases
+from greenpool.makers.dbapi import monitor
 from greenpool.testing import FaultProxy
 from tests.drivers import patiently, run
 from tests.integrations.django_site.models import Note
+from tests.integrations.overload import SERVICE, share_of_capacity_served
 from tests.support import eventually
+
+monitor.CANCEL_WITHIN = monitor.REACH_WITHIN = 1  # some tests take their server away
 
 IS_MYSQL = connection.vendor == "mysql"
 if IS_MYSQL:
-    SLEEP, SESSION, KILL = "SELECT sleep(5)", "SELECT connection_id()", "KILL %s"
-    SLEEPERS = "SELECT id FROM information_schema.processlist WHERE info = %s"
+    SLEEP, SESSION = "SELECT sleep(5)", "SELECT connection_id()"
+    SET, GET = "/* why */ SET @tenant = 'a'", "SELECT cast(coalesce(@tenant, '') AS char)"
 else:
     SLEEP, SESSION = "SELECT pg_sleep(5)", "SELECT pg_backend_pid()"
-    KILL = "SELECT pg_terminate_backend(%s)"
-    SLEEPERS = "SELECT pid FROM pg_stat_activity WHERE query = %s AND datname = current_database()"
+    SET = "SELECT 1; /* why */ set app.tenant = 'a'"
+    GET = "SELECT coalesce(current_setting('app.tenant', true), '')"
 
 
 def request():
@@ -67,14 +72,6 @@ class Pooling(TransactionTestCase):
     def setUp(self):
         connection.close()
         self.pool = connection.uri_pool
-
-    def tearDown(self):
-        """An abandoned query holds its locks until it ends, which would delay the flush."""
-        with connection.cursor() as cursor:
-            cursor.execute(SLEEPERS, [SLEEP])
-            for (session,) in cursor.fetchall():
-                with suppress(OperationalError):  # it has just ended
-                    cursor.execute(KILL, [session])
 
     def test_a_connection_comes_back_at_the_end_of_a_request(self):
         created = self.pool.stats().created
@@ -225,7 +222,7 @@ class Pooling(TransactionTestCase):
         assert run(connection, "SHOW timezone") == "UTC"
 
     def test_borrowing_and_restoring_make_no_round_trip(self):
-        with behind_a_proxy(read_timeout=10) as (proxy, wrapper):
+        with behind_a_proxy(read_timeout=10, reset_session=False) as (proxy, wrapper):
             run(wrapper, "SELECT 1")
             wrapper.close()
             proxy.silence()
@@ -248,10 +245,39 @@ class Pooling(TransactionTestCase):
     @skipUnless(not IS_MYSQL, "PostgreSQL only")
     def test_the_pool_waits_for_the_driver_to_try_every_host(self):
         options = {**connection.settings_dict["OPTIONS"], "connect_timeout": 3}
-        with wrapper_with(HOST="127.0.0.1,localhost", OPTIONS=options) as wrapper:
-            assert wrapper.uri_pool._coordinator.options.connect_timeout == 6
+        with (
+            mock.patch.object(databases, "URIPool", wraps=databases.URIPool) as pool_class,
+            wrapper_with(HOST="127.0.0.1,localhost", OPTIONS=options) as wrapper,
+        ):
             assert run(wrapper, "SELECT 7") == 7
+            assert pool_class.call_args.kwargs["connect_timeout"] == 6
             wrapper.close_pool()
+
+    def test_a_request_starts_with_a_clean_session(self):
+        run(connection, SET)
+        session = run(connection, SESSION)
+        assert run(connection, GET) == "a"
+        connection.close()
+        assert (run(connection, GET), run(connection, SESSION)) == ("", session)
+
+    def test_changed_settings_close_the_old_pool_and_a_copys_do_not(self):
+        with wrapper_with() as wrapper:
+            old, other = wrapper.uri_pool, wrapper.copy()
+            wrapper.settings_dict["SCHEMA"] = "has no bearing"
+            other.settings_dict["OPTIONS"]["connect_timeout"] = 9
+            assert other.uri_pool is not old and wrapper.uri_pool is old
+            wrapper.settings_dict["USER"] = "rotated"
+            assert wrapper.uri_pool is not old
+            assert (old.closed, other.uri_pool.closed) == (True, False)
+            wrapper.close_pool()
+
+    @skipUnless(IS_MYSQL, "one driver is enough")
+    def test_overload_under_gevent_timeouts_costs_only_the_excess(self):
+        def call():
+            run(connection, f"SELECT sleep({SERVICE})")
+
+        # Serving strictly in order would give next to nothing. The margin is for a busy machine.
+        assert share_of_capacity_served(call, 3, OperationalError) > 0.4
 
     def test_no_read_timeout_is_set_unless_asked_for(self):
         from greenpool.makers.dbapi import DBAPIConnection
@@ -262,6 +288,8 @@ class Pooling(TransactionTestCase):
     def test_a_bad_setting_is_named(self):
         for settings, complaint in [
             ({"POOL": {"maxsize": 1}}, "did you mean 'max_size'"),
+            ({"POOL": {"release": "query"}}, "'request' or 'transaction'"),
+            ({"POOL": {"reset_session": "no"}}, "True or False"),
             ({"OPTIONS": {"pool": True}}, "Django's own pool"),
         ]:
             with (
@@ -269,3 +297,88 @@ class Pooling(TransactionTestCase):
                 wrapper_with(**settings) as wrapper,
             ):
                 wrapper.ensure_connection()
+
+
+class ReleasingAfterEachTransaction(TransactionTestCase):
+    def setUp(self):
+        connection.close()
+        options = {"max_size": 2, "borrow_timeout": 20, "release": "transaction"}
+        patch = mock.patch.dict(connection.settings_dict, POOL=options)
+        patch.start()
+        self.addCleanup(patch.stop)
+        self.addCleanup(connection.close)
+
+    def held(self):
+        return connection.uri_pool.stats().borrowed
+
+    def test_requests_wait_side_by_side_with_no_connection(self):
+        def request(number):
+            Note.objects.create(text=str(number))
+            arrived.append(number)
+            assert everyone_is_here.wait(20)
+            return Note.objects.filter(text=str(number)).count()
+
+        arrived, everyone_is_here = [], Event()
+        requests = [gevent.spawn(request, number) for number in range(30)]
+        eventually(lambda: len(arrived) == 30)
+        everyone_is_here.set()
+        assert [each.get() for each in requests] == [1] * 30
+        assert connection.uri_pool.stats().created <= 2
+
+    def test_no_kind_of_query_keeps_the_connection(self):
+        notes = Note.objects.all()
+        for query in (
+            lambda: Note.objects.get_or_create(text="a"),
+            lambda: Note.objects.bulk_create([Note(text="b"), Note(text="c")]),
+            lambda: notes.update(tags=["set x"]),
+            lambda: list(Note.objects.raw(f"SELECT * FROM {Note._meta.db_table}")),
+            *(notes.first, notes.exists, notes.count, notes.delete, transaction.get_autocommit),
+        ):
+            assert query()
+            assert not self.held()
+        with self.assertRaises(Error), connection.cursor() as cursor:
+            cursor.execute("nonsense")
+        assert not self.held()
+
+    def test_a_transaction_keeps_it_and_its_commit_hooks_do_not(self):
+        seen = []
+        with transaction.atomic():
+            for _ in range(2):
+                transaction.on_commit(lambda: seen.append((self.held(), Note.objects.count())))
+            with transaction.atomic():
+                Note.objects.create(text="kept")
+            assert self.held()
+        with self.assertRaises(IntegrityError), transaction.atomic():
+            Note.objects.create(text="lost")
+            Note.objects.create(text="kept")
+        assert (seen, self.held(), Note.objects.count()) == ([(0, 1)] * 2, 0, 1)
+
+    def test_an_open_cursor_keeps_it(self):
+        Note.objects.bulk_create([Note(text="a"), Note(text="b")])
+        with connection.cursor():
+            Note.objects.count()
+            assert self.held()
+        assert not self.held()
+        assert [Note.objects.count() for _ in Note.objects.iterator(chunk_size=1)] == [2, 2]
+
+    def test_a_change_to_the_session_keeps_it_until_the_request_ends(self):
+        run(connection, SET)
+        assert (Note.objects.count(), run(connection, GET), self.held()) == (0, "a", 1)
+        connection.close_if_unusable_or_obsolete()
+        assert (Note.objects.count(), self.held(), run(connection, GET)) == (0, 0, "")
+
+    def test_changes_to_a_session_are_told_from_other_sql(self):
+        changes = ["SET ROLE a", " (-- why\nBEGIN", "CALL p()", "CREATE TEMPORARY TABLE t (n int)"]
+        others = [
+            "UPDATE t\nSET n = 1",
+            "SELECT settings FROM t",
+            "SELECT 1 /* set */",
+            ";/*" * 9999,
+        ]
+        if IS_MYSQL:
+            changes += ["USE b", "/*!40101 SET NAMES utf8 */", "SELECT 1 INTO @n", "LOCK TABLES t"]
+        else:
+            changes += ["LISTEN a", "SELECT pg_try_advisory_lock(1)", "SELECT 1 INTO TEMP t"]
+            others += ["SET LOCAL a.b = 1", "SET CONSTRAINTS ALL IMMEDIATE", "LOCK TABLE t"]
+            others += ["SELECT pg_advisory_xact_lock(1)"]
+        assert list(filter(connection.session_changes.are_in, changes + others)) == changes

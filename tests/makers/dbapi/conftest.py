@@ -11,8 +11,8 @@ def make_pool(driver):
     """Makes pools of one connection, by default, so that each borrower follows the last."""
     with ExitStack() as pools:
 
-        def make(connect=driver.connect, *, read_timeout=60, max_size=1, **options):
-            maker = DBAPIMaker(connect, read_timeout=read_timeout)
-            return pools.enter_context(URIPool("app", maker, max_size=max_size, **options))
+        def make(connect=driver.connect, *, read_timeout=60, reset_session=True, **options):
+            maker = DBAPIMaker(connect, read_timeout=read_timeout, reset_session=reset_session)
+            return pools.enter_context(URIPool("app", maker, **{"max_size": 1, **options}))
 
         yield make

@@ -4,13 +4,15 @@ import math
 import os
 import socket
 import time
+from functools import partial
 
 import gevent
 import pytest
 
 from greenpool import ConnectError, ConnectTimeout
-from greenpool.makers.dbapi import set_read_timeout
-from tests.drivers import patiently, run
+from greenpool.makers import transaction
+from greenpool.makers.dbapi import server, set_read_timeout
+from tests.drivers import only, patiently, run
 from tests.support import eventually
 
 
@@ -46,9 +48,10 @@ def fill(pool):
 
 @pytest.mark.parametrize("step", ["query", "commit"])
 def test_idle_connections_that_went_silent_cost_one_failure_in_all(
-    driver, make_pool, network, step
+    driver, make_pool, network, step, monkeypatch
 ):
-    pool = make_pool(lambda: driver.connect(network.port), max_size=3)
+    monkeypatch.setattr(server, "PING_WITHIN", 0.05)
+    pool = make_pool(lambda: driver.connect(network.port), max_size=3, reset_session=False)
     fill(pool)
     with pytest.raises(driver.module.OperationalError), pool.connection() as connection:
         run(connection, "SELECT 1")
@@ -62,13 +65,16 @@ def test_idle_connections_that_went_silent_cost_one_failure_in_all(
             assert run(connection, "SELECT 7") == 7
 
 
-def test_a_callers_own_timeout_casts_no_doubt_on_other_connections(driver, make_pool):
-    pool = make_pool(max_size=2)
+def test_a_slow_querys_timeout_costs_only_its_own_connection(driver, make_pool, monkeypatch):
+    monkeypatch.setattr(server, "PING_WITHIN", 10)
+    pool = make_pool(max_size=3)
     fill(pool)
-    with pool.connection() as connection, gevent.Timeout(0.02, False):
+    with pytest.raises(driver.module.OperationalError), pool.connection() as connection:
+        set_read_timeout(connection, 0.02)
         run(connection, driver.sleep_sql(2))
-    with pool.connection():
-        assert (pool.stats().created, pool.stats().closed) == (2, 1)
+    with pool.connection() as one, pool.connection() as other:
+        assert run(one, "SELECT 7") == run(other, "SELECT 7") == 7
+    assert pool.stats().created == 3
 
 
 def test_a_loan_can_raise_the_read_timeout_for_itself_alone(driver, make_pool):
@@ -98,7 +104,7 @@ def test_a_rollback_that_hangs_is_given_up(driver, make_pool, network):
     with pool.connection(connect_timeout=10) as connection:
         run(connection, "SELECT 1")
         network.silence()
-    assert pool.stats().size == 0
+    eventually(lambda: pool.stats().size == 0)
 
 
 @pytest.mark.linux
@@ -111,6 +117,79 @@ def test_the_kernel_watches_for_a_dead_peer_as_long_as_the_read_timeout(make_poo
         assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 300_000
         pool.restore(token)
         assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 20_000
+
+
+@pytest.mark.linux
+@only("psycopg", "psycopg2")
+def test_the_users_own_tcp_options_are_left_alone(driver, make_pool):
+    def options_with(read_timeout=20, **own):
+        pool = make_pool(lambda: driver.connect(**own), read_timeout=read_timeout)
+        with pool.connection() as raw, socket.socket(fileno=os.dup(raw.fileno())) as sock:
+            if own:
+                set_read_timeout(raw, 300)
+            names = (socket.TCP_USER_TIMEOUT, socket.TCP_KEEPIDLE)
+            return [sock.getsockopt(socket.IPPROTO_TCP, name) for name in names]
+
+    assert options_with(tcp_user_timeout=3000) == [3000, 5]
+    assert options_with(keepalives_idle=2) == [0, 2]
+    # The kernel's limit would also end a healthy upload that is waiting for a lock.
+    assert options_with(math.inf) == [0, 15]
+
+
+@pytest.mark.parametrize("reset_session", [False, True])
+def test_a_primary_that_turns_read_only_costs_one_failure(driver, table, make_pool, reset_session):
+    def write():
+        with pytest.raises(driver.module.Error, match=r"read.only"), transaction(pool) as raw:
+            run(raw, f"INSERT INTO {table} VALUES (1)")
+
+    def make_read_only(value):
+        if driver.is_mysql:
+            return driver.admin(f"SET GLOBAL read_only = {value}")
+        driver.admin(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+        driver.admin("SELECT pg_reload_conf()")
+        eventually(lambda: driver.admin("SHOW default_transaction_read_only") == value)
+
+    user = "plain" if driver.is_mysql else "app"  # MariaDB's administrators may always write
+    make = partial(make_pool, lambda: driver.connect(user=user), reset_session=reset_session)
+    pool = make(max_size=3)
+    fill(pool)
+    make_read_only("on")
+    try:
+        write()
+        with pool.connection():
+            assert pool.stats().created == 4
+        pool = make()  # as if it were meant for a replica
+        write()
+        write()
+        assert pool.stats().created == 1
+    finally:
+        make_read_only("off")
+
+
+def test_a_borrowers_own_read_only_transaction_retires_nothing(driver, table, make_pool):
+    pool = make_pool(lambda: driver.connect(autocommit=True))
+    with pool.connection() as connection, pytest.raises(driver.module.Error):
+        run(connection, "START TRANSACTION READ ONLY")
+        run(connection, f"INSERT INTO {table} VALUES (1)")
+    with pool.connection() as again:
+        assert again is connection
+
+
+@only("psycopg")
+def test_plans_that_a_migration_has_outdated_cost_one_failure(driver, table, make_pool):
+    def read(connection):
+        return connection.execute(f"SELECT * FROM {table}", prepare=True).description
+
+    pool = make_pool(lambda: driver.connect(autocommit=True), max_size=2)
+    with pool.connection() as one, pool.connection() as other:
+        assert len(read(one)) == len(read(other)) == 1
+    driver.admin(f"ALTER TABLE {table} ADD m integer")
+    with pool.connection() as one:
+        with pytest.raises(driver.module.NotSupportedError):
+            read(one)
+        assert len(read(one)) == 2
+    with pool.connection() as one, pool.connection() as other:
+        assert len(read(one)) == len(read(other)) == 2
 
 
 @pytest.mark.parametrize("tls", [False, True])
@@ -175,7 +254,7 @@ def test_a_ping_finds_a_silent_server_and_leaves_no_transaction(driver, make_poo
     eventually(lambda: pool.stats().size == 0)
 
 
-@pytest.mark.parametrize("driver", ["pymysql"], indirect=True)
+@only("pymysql")
 def test_a_blocking_socket_of_the_callers_own_is_refused(driver, make_pool):
     def connect():
         connection = driver.connect(defer_connect=True)
@@ -186,7 +265,7 @@ def test_a_blocking_socket_of_the_callers_own_is_refused(driver, make_pool):
         make_pool(connect).borrow()
 
 
-@pytest.mark.parametrize("driver", ["psycopg2"], indirect=True)
+@only("psycopg2")
 def test_psycopg2_goes_past_a_silent_host(driver, make_pool, network):
     network.silence()
     ports = f"{network.port},{driver.server.port}"
@@ -196,8 +275,8 @@ def test_psycopg2_goes_past_a_silent_host(driver, make_pool, network):
 
 
 def test_host_names_and_unix_sockets_work(driver, make_pool):
-    server = driver.server
-    unix = {"unix_socket": server.unix_path} if driver.is_mysql else {"host": str(server.directory)}
+    place = driver.server
+    unix = {"unix_socket": place.unix_path} if driver.is_mysql else {"host": str(place.directory)}
     for options in ({"host": "localhost"}, unix):
         with make_pool(lambda o=options: driver.connect(**o)).connection() as connection:
             assert run(connection, "SELECT 7") == 7

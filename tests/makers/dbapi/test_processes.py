@@ -136,7 +136,7 @@ def test_a_driver_that_connect_itself_imports_cooperates_too(mariadb):
 def test_psycopg2_is_left_alone_until_a_pool_uses_it_and_other_callbacks_go_on(postgres):
     source = """
         import sqlite3, sys
-        import gevent, io, psycopg2, psycopg2.extras
+        import gevent, psycopg2, psycopg2.extras
         from psycopg2.extensions import get_wait_callback, set_wait_callback
         from greenpool import URIPool
         from greenpool.makers import DBAPIMaker
@@ -149,9 +149,6 @@ def test_psycopg2_is_left_alone_until_a_pool_uses_it_and_other_callbacks_go_on(p
         shared = psycopg2.connect(sys.argv[1])
         queries = [gevent.spawn(shared.cursor().execute, "SELECT pg_sleep(0.01)") for _ in "ab"]
         gevent.joinall(queries, raise_error=True)
-
-        set_wait_callback(None)
-        shared.cursor().copy_expert("COPY (SELECT 1) TO STDOUT", io.StringIO())
 
         served = set()
         set_wait_callback(lambda raw: served.add(raw) or psycopg2.extras.wait_select(raw))

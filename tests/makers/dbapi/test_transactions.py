@@ -1,28 +1,82 @@
 """What one borrower leaves behind never reaches the next."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import gevent
 import pytest
 from gevent.event import Event
 
+from greenpool import UncommittedWrites
 from greenpool.makers import transaction
-from tests.drivers import run
+from tests.drivers import only, run
 from tests.support import eventually
 
-only = partial(pytest.mark.parametrize, "driver", indirect=True)
+either_reset = pytest.mark.parametrize("reset_session", [False, True])
 either_mode = pytest.mark.parametrize("autocommit", [False, True])
 
 
-def test_transaction_commits_and_a_plain_loan_does_not(driver, table, make_pool):
-    pool = make_pool()
-    with pool.connection() as connection:
-        run(connection, f"INSERT INTO {table} VALUES (1)")
+@either_reset
+def test_transaction_commits_and_a_plain_loan_says_that_it_did_not(
+    driver, table, make_pool, reset_session
+):
+    pool = make_pool(reset_session=reset_session)
+    with pytest.raises(UncommittedWrites, match=r"transaction\("), pool.connection() as connection:
+        run(connection, f"INSERT INTO {table} VALUES (1) RETURNING n")
     with transaction(pool) as connection:
         run(connection, f"INSERT INTO {table} VALUES (2)")
+    with pytest.raises(UncommittedWrites), pool.connection() as connection:
+        run(connection, f"/* a comment */ UPDATE {table} SET n = 4")
     assert driver.admin(f"SELECT sum(n) FROM {table}") == 2
     assert pool.stats().created == 1
+
+
+def test_reads_and_settled_writes_end_a_plain_loan_quietly(driver, table, make_pool):
+    pool = make_pool()
+    for number, end in enumerate(["commit", "rollback"]):
+        with pool.connection() as connection:
+            run(connection, f"INSERT INTO {table} VALUES ({number})")
+            getattr(connection, end)()
+            assert run(connection, f"SELECT count(*) FROM {table}") == 1
+    with pytest.raises(KeyError), pool.connection() as connection:
+        run(connection, f"INSERT INTO {table} VALUES (7)")
+        raise KeyError
+
+
+@only("psycopg", "psycopg2")
+def test_a_commit_that_fails_says_so_and_leaves_a_clean_session(driver, table, make_pool):
+    driver.admin(f"ALTER TABLE {table} ADD m integer UNIQUE DEFERRABLE INITIALLY DEFERRED")
+    pool = make_pool(lambda: driver.connect(autocommit=True))
+    with pytest.raises(driver.module.IntegrityError), transaction(pool) as connection:
+        run(connection, "SELECT pg_advisory_lock(1)")
+        run(connection, f"INSERT INTO {table} VALUES (1, 1), (2, 1)")
+    with pool.connection() as again:
+        assert again is connection
+        assert run(again, "SELECT pg_advisory_unlock(1)") is False
+
+
+@only("pymysql")
+@either_mode
+def test_a_swallowed_deadlock_does_not_commit_the_second_half(driver, table, make_pool, autocommit):
+    def error_code(connection, sql):
+        with refused() as caught:
+            run(connection, sql)
+        return caught.value.args[0]
+
+    pool = make_pool(lambda: driver.connect(autocommit=autocommit))
+    refused = partial(pytest.raises, driver.module.OperationalError)
+    with closing(driver.connect()) as rival:
+        run(rival, f"INSERT INTO {table} SELECT seq FROM seq_10_to_50")  # the smaller one loses
+        with refused(match="nothing was committed"), transaction(pool) as connection:
+            run(connection, f"INSERT INTO {table} VALUES (1)")
+            waiting = gevent.spawn(error_code, connection, f"INSERT INTO {table} VALUES (10)")
+            eventually(lambda: driver.running(f"INSERT INTO {table} VALUES (10)"))
+            run(rival, f"INSERT INTO {table} VALUES (1)")
+            assert waiting.get() == 1213
+            with refused(match="nothing was committed"):
+                run(connection, f"INSERT INTO {table} VALUES (2)")
+    with transaction(pool) as connection:
+        assert run(connection, f"SELECT count(*) FROM {table}") == 0
 
 
 @either_mode
@@ -69,7 +123,7 @@ def test_an_sql_error_rolls_back_and_keeps_the_connection(driver, table, make_po
         assert run(again, f"SELECT count(*) FROM {table}") == 0
 
 
-@only(["psycopg", "psycopg2"])
+@only("psycopg", "psycopg2")
 def test_a_transaction_that_the_server_has_failed_does_not_seem_to_commit(driver, make_pool):
     with (
         pytest.raises(driver.module.InternalError, match="nothing was committed"),
@@ -81,7 +135,7 @@ def test_a_transaction_that_the_server_has_failed_does_not_seem_to_commit(driver
 
 def test_a_transaction_begun_in_sql_is_rolled_back_too(driver, table, make_pool):
     pool = make_pool(lambda: driver.connect(autocommit=True))
-    with pool.connection() as connection:
+    with pytest.raises(UncommittedWrites), pool.connection() as connection:
         run(connection, "BEGIN")
         run(connection, f"INSERT INTO {table} VALUES (1)")
     with pool.connection() as again:
@@ -99,8 +153,11 @@ def test_a_reader_leaves_no_old_snapshot_to_the_next(driver, table, make_pool):
 
 
 @either_mode
-def test_no_round_trip_is_made_unless_a_transaction_is_open(driver, make_pool, network, autocommit):
-    pool = make_pool(lambda: driver.connect(network.port, autocommit=autocommit))
+def test_with_no_reset_only_an_open_transaction_costs_a_round_trip(
+    driver, make_pool, network, autocommit
+):
+    connect = partial(driver.connect, network.port, autocommit=autocommit)
+    pool = make_pool(connect, reset_session=False)
     with pool.connection() as connection:
         run(connection, "SELECT 1")
         if not autocommit:
@@ -111,18 +168,21 @@ def test_no_round_trip_is_made_unless_a_transaction_is_open(driver, make_pool, n
 
 
 @either_mode
-def test_autocommit_is_put_back(driver, table, make_pool, autocommit):
-    pool = make_pool(lambda: driver.connect(autocommit=autocommit))
+@either_reset
+def test_autocommit_is_put_back(driver, table, make_pool, autocommit, reset_session):
+    pool = make_pool(lambda: driver.connect(autocommit=autocommit), reset_session=reset_session)
     with pool.connection() as connection:
         driver.set_autocommit(connection, not autocommit)
     with pool.connection() as again:
         assert again is connection
         run(again, f"INSERT INTO {table} VALUES (1)")
+        again.rollback()
     assert driver.admin(f"SELECT count(*) FROM {table}") == autocommit
 
 
 @either_mode
-def test_the_isolation_level_is_put_back(driver, make_pool, autocommit):
+@either_reset
+def test_the_isolation_level_is_put_back(driver, make_pool, autocommit, reset_session):
     def isolate(connection, level):
         if driver.is_mysql:
             run(connection, f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
@@ -136,7 +196,10 @@ def test_the_isolation_level_is_put_back(driver, make_pool, autocommit):
         sql = "SELECT @@tx_isolation" if driver.is_mysql else "SHOW transaction_isolation"
         return run(connection, sql).upper().replace("-", " ")
 
-    pool = make_pool(lambda: isolate(driver.connect(autocommit=autocommit), "READ UNCOMMITTED"))
+    pool = make_pool(
+        lambda: isolate(driver.connect(autocommit=autocommit), "READ UNCOMMITTED"),
+        reset_session=reset_session,
+    )
     with pool.connection() as connection:
         driver.set_autocommit(connection, False)
         assert level_of(isolate(connection, "SERIALIZABLE")) == "SERIALIZABLE"
@@ -163,7 +226,7 @@ def test_the_kind_of_row_is_put_back(driver, make_pool):
         assert run(again, "SELECT 7") == 7
 
 
-@only(["psycopg", "psycopg2"])
+@only("psycopg", "psycopg2")
 def test_what_connect_sets_up_survives_the_first_rollback(driver, make_pool):
     def connect():
         connection = driver.connect()
@@ -208,7 +271,7 @@ def test_a_dropped_token_ends_its_session_without_waiting_for_the_collector(driv
     assert pool.stats().reclaimed == 1
 
 
-@only(["pymysql"])
+@only("pymysql")
 def test_a_half_read_reply_is_not_left_to_the_next_borrower(driver, make_pool):
     def refuse(text):
         raise ValueError(text)
@@ -221,18 +284,18 @@ def test_a_half_read_reply_is_not_left_to_the_next_borrower(driver, make_pool):
         assert run(connection, "SELECT 7") == 7
 
 
-@only(["pymysql"])
+@only("pymysql")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_an_unfinished_streaming_cursor_retires_its_connection(driver, make_pool):
     pool = make_pool()
     with pool.connection() as connection:
         cursor = connection.cursor(driver.module.cursors.SSCursor)
         cursor.execute("SELECT * FROM seq_1_to_3")
-    assert pool.stats().closed == 1
+    eventually(lambda: pool.stats().closed == 1)
     connection._result.unbuffered_active = False  # or PyMySQL complains when it is collected
 
 
-@only(["psycopg"])
+@only("psycopg")
 def test_psycopg_can_copy_pipeline_and_listen(driver, table, make_pool):
     pool = make_pool(lambda: driver.connect(autocommit=True), read_timeout=5)
     with pool.connection() as connection:

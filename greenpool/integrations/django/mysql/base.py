@@ -13,8 +13,8 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured  # type: ignore[import-untyped]
 
 from greenpool.integrations import needs
-from greenpool.integrations.django.databases import database_for
-from greenpool.integrations.django.wrapper import PooledWrapper
+from greenpool.integrations.django.databases import databases
+from greenpool.integrations.django.release import ReleasingWrapper, SessionChanges
 
 with needs("PyMySQL", extra="pymysql"):
     import pymysql  # type: ignore[import-untyped]
@@ -28,11 +28,15 @@ if sys.modules.setdefault("MySQLdb", pymysql) is not pymysql:
 from django.db.backends.mysql import base  # type: ignore[import-untyped]
 
 
-class DatabaseWrapper(PooledWrapper, base.DatabaseWrapper):  # type: ignore[misc]
+class DatabaseWrapper(ReleasingWrapper, base.DatabaseWrapper):  # type: ignore[misc]
     shared_facts = ("mysql_server_data",)
+    session_changes = SessionChanges(
+        "set|use|lock|flush|begin|start|xa|prepare|execute|handler|call|do",
+        *("temporary", "get_lock", "sql_calc_found_rows", "last_insert_id", "@"),
+    )
 
     @cached_property
     def mysql_server_data(self) -> Any:
         """Django would query the server for this once in every greenlet."""
-        known = self.pooled and database_for(self).facts.get("mysql_server_data")
+        known = self.pooled and databases.find(self).facts.get("mysql_server_data")
         return known or super().mysql_server_data

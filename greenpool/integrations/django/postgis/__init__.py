@@ -1,0 +1,1 @@
+"""The pooled PostGIS backend, over psycopg or psycopg2."""
