@@ -13,12 +13,13 @@ import sqlalchemy
 from django.conf import settings
 from django.db import connections
 from gevent.event import Event
+from sqlalchemy import event
 from sqlalchemy.pool import QueuePool
 
 from benchmarks.harness import Row, compare, concurrently, measure, scaled, wanted
 from greenpool import PoolError, URIPool
 from greenpool.integrations.sqlalchemy import GreenPool
-from greenpool.makers import DBAPIMaker
+from greenpool.makers import DBAPIMaker, transaction
 from greenpool.testing import FaultProxy
 from tests.drivers import Driver
 from tests.drivers import run as select
@@ -27,6 +28,8 @@ from tests.servers.postgres import Postgres
 
 SIZE = 10
 CROWDS = {"1 greenlet": 1, "50 greenlets": 50}
+#: The peers under SQLAlchemy and Django never reset a session.
+RESETS = {False: ", no reset", True: ", only greenpool resets"}
 CONNECT_TIMEOUT = 1
 READ_TIMEOUT = 2
 
@@ -41,9 +44,13 @@ def batch(operation, total, greenlets):
 
 
 def bare_pools(driver, stack):
-    """Each pool's borrow, its way to the connection, and its restore. All are under autocommit."""
+    """Each pool's borrow, its way to the connection, and its restore. All are under autocommit,
+    and none resets the session.
+    """
     connect = partial(driver.connect, autocommit=True)
-    ours = stack.enter_context(URIPool("app", DBAPIMaker(connect), max_size=SIZE))
+    ours = stack.enter_context(
+        URIPool("app", DBAPIMaker(connect, reset_session=False), max_size=SIZE)
+    )
     # At its fastest: it neither checks a connection nor rolls it back.
     queue = QueuePool(connect, pool_size=SIZE, max_overflow=0, reset_on_return=None, use_lifo=True)
     stack.callback(queue.dispose)
@@ -85,7 +92,7 @@ def overhead(work, pools):
     rounds = [{name: time_in_pool(*pool) for name, pool in pools.items()} for _ in range(8)]
     costs = {name: statistics.median(costs[name] for costs in rounds[1:]) for name in pools}
     ours = costs.pop("greenpool")
-    return Row(work, ours, "µs", costs, min(costs, key=costs.get), target=2)
+    return Row(work, ours, "µs", costs, min(costs, key=costs.get), target=1.8)
 
 
 def whole_query(borrow, unwrap, restore, number):
@@ -102,6 +109,73 @@ def bare(driver):
         yield compare(f"SELECT, {driver.name}, 50 greenlets", work.pop("greenpool"), work)
 
 
+def reset_by_hand(driver, connection):
+    """What a careful user of another pool would write, with the driver's means."""
+    if driver.is_mysql:
+        connection._execute_command(0x1F, "")  # COM_RESET_CONNECTION, which PyMySQL does not offer
+        connection._read_ok_packet()
+        select(connection, "SET NAMES utf8mb4, autocommit = 0")
+        connection.select_db("app")
+    else:
+        # Not DISCARD ALL, which would cost psycopg its prepared statements.
+        connection.autocommit = True
+        connection.execute(
+            "RESET ALL; SET SESSION AUTHORIZATION DEFAULT; CLOSE ALL; UNLISTEN *; DISCARD TEMP;"
+            " DISCARD SEQUENCES; SELECT pg_advisory_unlock_all()",
+            prepare=False,
+        )
+        connection.autocommit = False
+
+
+def peers_for_transactions(driver, stack, hook):
+    """Each peer's way to run one transaction, with or without a hook that resets the session."""
+
+    def through_queue(number):
+        proxy = queue.connect()
+        check(proxy.dbapi_connection, number)
+        proxy.commit()
+        proxy.close()
+
+    def through_psycopg_pool(number):
+        with theirs.connection() as connection:
+            check(connection, number)
+
+    queue = QueuePool(
+        driver.connect, pool_size=SIZE, max_overflow=0, reset_on_return=None, use_lifo=True
+    )
+    stack.callback(queue.dispose)
+    if hook:
+        event.listen(queue, "reset", lambda connection, *_: hook(connection))
+    if driver.is_mysql:
+        return {"QueuePool": through_queue}
+    theirs = psycopg_pool.ConnectionPool(
+        driver.server.url, kwargs={"sslmode": "disable"}, min_size=SIZE, reset=hook, open=False
+    )
+    stack.enter_context(theirs).wait()
+    return {"QueuePool": through_queue, "psycopg_pool": through_psycopg_pool}
+
+
+def short_transactions(driver):
+    def ours(number):
+        with transaction(pool) as connection:
+            check(connection, number)
+
+    for peers_do, hook, target in (
+        ("reset by a hook", partial(reset_by_hand, driver), 1.3),
+        ("do not reset", None, 0.9),
+    ):
+        with ExitStack() as stack:
+            pool = stack.enter_context(URIPool("app", DBAPIMaker(driver.connect), max_size=SIZE))
+            peers = peers_for_transactions(driver, stack, hook)
+            for crowd, greenlets in CROWDS.items():
+                yield compare(
+                    f"Transaction with the session reset, {driver.name}, {crowd}; peers {peers_do}",
+                    batch(ours, 500, greenlets),
+                    {name: batch(peer, 500, greenlets) for name, peer in peers.items()},
+                    target=target,
+                )
+
+
 def through_sqlalchemy(driver):
     statement = sqlalchemy.text("SELECT 0 + :number")
 
@@ -111,29 +185,32 @@ def through_sqlalchemy(driver):
                 raise AssertionError("a wrong reply")
 
     make = partial(sqlalchemy.create_engine, driver.url(), pool_size=SIZE, max_overflow=0)
-    ours, theirs = make(poolclass=GreenPool), make(pool_use_lifo=True)
-    for crowd, greenlets in CROWDS.items():
-        yield compare(
-            f"SELECT through SQLAlchemy, {driver.name}, {crowd}",
-            batch(partial(query, ours), 1000, greenlets),
-            {"QueuePool": batch(partial(query, theirs), 1000, greenlets)},
-            target=1,
-            rounds=11,
-        )
-    ours.dispose()
+    theirs = make(pool_use_lifo=True)
+    for reset_session, note in RESETS.items():
+        ours = make(poolclass=GreenPool, reset_session=reset_session)
+        for crowd, greenlets in CROWDS.items():
+            yield compare(
+                f"SELECT through SQLAlchemy, {driver.name}, {crowd}{note}",
+                batch(partial(query, ours), 1000, greenlets),
+                {"QueuePool": batch(partial(query, theirs), 1000, greenlets)},
+                target=None if reset_session else 1,
+                rounds=11,
+            )
+        ours.dispose()
     theirs.dispose()
 
 
 def through_django(server):
     shared = {"NAME": "app", "USER": "app", "HOST": server.host, "PORT": server.port}
+    ours = {
+        **shared,
+        "ENGINE": "greenpool.integrations.django.postgresql",
+        "OPTIONS": {"sslmode": "disable"},
+    }
     settings.configure(
         DATABASES={
-            "default": {
-                **shared,
-                "ENGINE": "greenpool.integrations.django.postgresql",
-                "OPTIONS": {"sslmode": "disable"},
-                "POOL": {"max_size": SIZE},
-            },
+            "default": {**ours, "POOL": {"max_size": SIZE}},
+            "no reset": {**ours, "POOL": {"max_size": SIZE, "reset_session": False}},
             "stock": {
                 **shared,
                 "ENGINE": "django.db.backends.postgresql",
@@ -155,13 +232,15 @@ def through_django(server):
         ("50 greenlets", request, 50),
         ("a greenlet per request", in_new_greenlet, 50),
     ):
-        yield compare(
-            f"SELECT through Django, {work}",
-            batch(partial(operation, "default"), 1000, greenlets),
-            {"Django's pool": batch(partial(operation, "stock"), 1000, greenlets)},
-            target=1,
-            rounds=11,
-        )
+        for reset_session, note in RESETS.items():
+            alias = "default" if reset_session else "no reset"
+            yield compare(
+                f"SELECT through Django, {work}{note}",
+                batch(partial(operation, alias), 1000, greenlets),
+                {"Django's pool": batch(partial(operation, "stock"), 1000, greenlets)},
+                target=None if reset_session else 1,
+                rounds=11,
+            )
     for alias in connections:
         connections[alias].close_pool()
 
@@ -182,6 +261,7 @@ def recovery(driver, *, warm, callers):
         with URIPool("app", maker, max_size=SIZE, connect_timeout=CONNECT_TIMEOUT) as pool:
             for token in [pool.borrow() for _ in range(SIZE if warm else 0)]:
                 pool.restore(token)
+            gevent.sleep(0.1)  # for the resets to be answered
             proxy.silence()
             crowd = [gevent.spawn(keep_trying) for _ in range(callers)]
             gevent.sleep(0.05)
@@ -211,6 +291,7 @@ def run():
         drivers = [Driver("psycopg", postgres), Driver("pymysql", mariadb)]
         for driver in drivers:
             yield from bare(driver)
+            yield from short_transactions(driver)
             yield from through_sqlalchemy(driver)
         yield from through_django(postgres)
         for driver in drivers:
