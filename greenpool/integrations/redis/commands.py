@@ -104,7 +104,7 @@ class Session:
 
     @property
     def only(self) -> Command | None:
-        """The loan's only command, if there was just one and the server accepted it."""
+        """The start of the loan's only command, if there was just one and the server accepted it."""
         return self._first if self._sent == self._accepted == 1 else None
 
     @property
@@ -123,7 +123,7 @@ class Session:
             self._changed = True
             return
         for command in commands:
-            self._first = self._first or command
+            self._first = self._first or command[:2]
             self._sent += 1
             self._unanswered += 1
             self._follow(name_of(command))

@@ -46,7 +46,14 @@ _REPLICATED_NO_OPS = (
 class Packed(list[Any]):
     """Commands as bytes, which remember what they say."""
 
-    commands: Sequence[Command]
+    def __init__(self, pieces: list[Any], commands: Sequence[Command]) -> None:
+        super().__init__(pieces)
+        self._pieces = pieces
+        self._commands = commands
+
+    def commands(self) -> Sequence[Command] | None:
+        """Return the commands, unless the caller has changed the list and they are unknown."""
+        return self._commands if self == self._pieces else None
 
 
 class Handle(AbstractConnection):
@@ -86,23 +93,20 @@ class Handle(AbstractConnection):
             self.send_packed_command(self.pack_command(*args), options.get("check_health", True))
 
     def pack_command(self, *args: Any) -> Packed:
-        packed = Packed(super().pack_command(*args))
-        packed.commands = [args]
-        return packed
+        return Packed(super().pack_command(*args), [args])
 
     def pack_commands(self, commands: Iterable[Command]) -> Packed:
-        packed = Packed()
-        packed.commands = list(commands)
-        for args in packed.commands:
+        commands = list(commands)
+        pieces = []
+        for args in commands:
             if self._are_plain(map(type, args)) and args[0] in _ONE_WORD:
-                packed.append(hiredis.pack_command(tuple(args)))
+                pieces.append(hiredis.pack_command(tuple(args)))
             else:
-                packed += super().pack_command(*args)
-        packed[:] = [b"".join(packed)]
-        return packed
+                pieces += super().pack_command(*args)
+        return Packed([b"".join(pieces)], commands)
 
     def send_packed_command(self, command: Any, check_health: bool = True) -> None:
-        commands = command.commands if isinstance(command, Packed) else None
+        commands = command.commands() if isinstance(command, Packed) else None
         if commands is not None and not self._private and can_share(commands):
             if commands:
                 self._share(b"".join(command), len(commands))
@@ -110,7 +114,7 @@ class Handle(AbstractConnection):
         self._go_private()
         if self._socket is None:
             self.connect()
-        if check_health:
+        elif check_health:
             self.check_health()
         if commands and name_of(commands[0]) in WAITS and self._session.at_rest:
             self._cover_earlier_writes()

@@ -24,7 +24,7 @@ from greenpool.core.hubs import for_timer
 from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
 from greenpool.wire.pump import Pump
-from greenpool.wire.threads import is_current
+from greenpool.wire.threads import discard, has_ended, is_current
 from greenpool.wire.waiting import TURN
 
 MAX_LOANS = 10_000
@@ -168,7 +168,7 @@ class SharedConnection(Connection[None]):
     def close(self) -> None:
         self._retired = self._ended = True
         self._pump.stop()
-        if is_current(self._hub):  # otherwise the timer stops itself when it next rings
+        if is_current(self._hub) or has_ended(self._hub):  # or else the timer will stop itself
             self._stop_timer()
 
     def _attach(self) -> None:
@@ -185,7 +185,7 @@ class SharedConnection(Connection[None]):
 
     def _stop_timer(self) -> None:
         if self._timer is not None:
-            self._timer.close()
+            discard(self._timer.loop, self._timer)
             self._timer = None
 
     def _produce(self) -> bytes:
@@ -254,7 +254,7 @@ class SharedConnection(Connection[None]):
                 exchange.over = True
                 complete.append(owed.popleft())
         else:
-            if self._unparsed or self._reader.has_data():
+            if self._reader.has_data() or self._unparsed or self._rest or self._pump.backlog:
                 failure = redis.InvalidResponse("the server sent a reply that nobody asked for")
         self._received = 0 if complete else self._received + len(data)
         self._progress_at = progress_at

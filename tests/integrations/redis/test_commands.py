@@ -196,6 +196,17 @@ def test_commands_that_are_sent_ahead_keep_their_order(client):
     client.connection_pool.release(connection)
 
 
+def test_bytes_that_a_caller_has_packed_together_are_not_shared(client):
+    connection = client.connection_pool.get_connection("_")
+    packed = connection.pack_command("ECHO", "first")
+    packed += connection.pack_command("ECHO", "second")
+    other = start(client.echo, "other")
+    connection.send_packed_command(packed)
+    assert [connection.read_response() for _ in range(2)] == [b"first", b"second"]
+    assert other.get() == b"other"
+    client.connection_pool.release(connection)
+
+
 def test_wait_covers_the_write_that_came_before_it(certs, connect, cleanup):
     master = cleanup.enter_context(servers.Redis(certs))
     replica = cleanup.enter_context(servers.Redis(certs, f"replicaof {master.host} {master.port}"))

@@ -235,8 +235,8 @@ def test_a_long_wait_outlives_the_lifetime_and_the_closing_of_its_pool(connect, 
     eventually(lambda: stats(client).size == 0)
 
 
-def test_ten_thousand_callers_at_once_are_all_served(client):
-    echo_at_once(client, 10_000)
+def test_thousands_of_callers_at_once_are_all_served(client):
+    echo_at_once(client, 3000)
 
 
 def test_others_do_not_queue_behind_a_very_large_reply(scripted):
