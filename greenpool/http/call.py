@@ -46,7 +46,7 @@ class Call(Trip):
         if retry is not None and settings._budgets is not None:
             budget = settings._budgets[request.origin.key]
             budget.earn()
-        resending = None
+        resending = passage = None
         while True:
             seen = self._seen
             request.resend_count = self._attempts
@@ -64,7 +64,8 @@ class Call(Trip):
                     raise
                 error._from_attempt = False
                 resending = resending or Resending(request, retry, budget)
-                pause = resending.after_error(error, acted=self._seen - error.sent > seen)
+                method = (passage or request).method
+                pause = resending.after_error(error, method, seen=self._seen > seen)
                 if pause is None:
                     error.sent |= self._seen > 0
                     raise
@@ -72,7 +73,7 @@ class Call(Trip):
                 if response.status_code == 200 or (retry is None and not response._stale):
                     return response
                 resending = resending or Resending(request, retry, budget)
-                pause = resending.after_response(response)
+                pause = resending.after_response(response, (passage or request).method)
                 if pause is None:
                     if resending.must_raise and not response.ok:
                         response._let_go()

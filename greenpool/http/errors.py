@@ -6,7 +6,7 @@ from http.client import HTTPException
 from typing import Literal
 
 from greenpool.core.errors import ConnectError, PoolClosed, PoolError, PoolFull
-from greenpool.wire.errors import TooLarge
+from greenpool.wire.errors import TooLarge, Unprocessed
 
 Phase = Literal["prepare", "queue", "connect", "send", "headers", "body", "redirect", "status"]
 
@@ -98,4 +98,6 @@ def translate(
             message = f"timed out after {timeout:g} s"
     failure = kind(message, origin, phase)
     failure.__cause__, failure.peer = cause, peer
+    if isinstance(error, Unprocessed) and phase != "body":
+        failure.sent = False
     return failure

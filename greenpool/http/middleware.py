@@ -9,6 +9,7 @@ from copy import copy
 from greenpool.http.request import Request
 from greenpool.http.response import Response
 from greenpool.http.scope import Scope
+from greenpool.wire.messages import IDEMPOTENT
 
 Send = Callable[[Request], Response]
 #: It may change the request, send it more than once, or answer it without sending it.
@@ -34,7 +35,7 @@ def intercept(middleware: Middleware) -> Iterator[None]:
 class Passage:
     """One request's way through a chain of middleware, which leaves no discarded stream open."""
 
-    __slots__ = ("_count", "_deliver", "_original", "_scope", "_streams")
+    __slots__ = ("_count", "_deliver", "_original", "_scope", "_streams", "method")
 
     def __init__(self, request: Request, deliver: Send, scope: Scope | None) -> None:
         self._original = request
@@ -42,6 +43,8 @@ class Passage:
         #: The rule for headers that the chain adds to a foreign request, if there is one.
         self._scope = scope
         self._count = request.resend_count
+        #: The method that decides whether the passage can be repeated: the least safe one in it.
+        self.method = request._method
         #: The streamed responses that the chain has been given.
         self._streams: tuple[Response, ...] = ()
 
@@ -79,6 +82,8 @@ class Passage:
         for earlier in self._streams:  # it may hold the only connection that there is
             earlier._let_go()
         self._count += 1
+        if request._method not in IDEMPOTENT:
+            self.method = request._method
         response = self._deliver(request)
         if response._download is not None:
             self._streams += (response,)

@@ -104,35 +104,32 @@ class Resending:
         self._retry = retry
         self._budget = budget
         self._refusals = 0
+        self._met_stale = False
         #: The next try needs a new connection, because a reused one had been closed.
         self.fresh = False
         #: ``retries`` was used up on statuses, and asks for an error in place of the reply.
         self.must_raise = False
 
-    def after_error(self, error: RequestError, *, acted: bool) -> float | None:
-        """``acted``: middleware had sent the request once already, and a server may have acted."""
+    def after_error(self, error: RequestError, method: str, *, seen: bool) -> float | None:
+        """``seen``: a server may have acted, on this attempt or on middleware's one before it."""
         cause = error.__cause__
-        idempotent = self._request.method in IDEMPOTENT
-        refused = isinstance(cause, Unprocessed) and error.phase != "body"
-        if isinstance(cause, Unprocessed) and refused and (idempotent or not acted):
+        if isinstance(cause, Unprocessed) and not error.sent and (method in IDEMPOTENT or not seen):
             self._refusals += not cause.routine
             if self._refusals <= MAX_REFUSALS:
                 return self._if_rewound(self._refusals and 0.002 * 2**self._refusals)
-        if error._stale and idempotent and not self.fresh:
-            self.fresh = True
+        if self._needs_fresh(error._stale, method):
             return self._if_rewound(0.0)
         if not isinstance(error, (ConnectFailed, TransferError, RequestTimeout)):
             return None
         if error.phase == "queue" or isinstance(cause, ssl.SSLCertVerificationError):
             return None
-        unseen = not acted and (refused or error.phase == "connect")
-        failure = ConnectTimeoutError(str(error)) if unseen else ProtocolError(str(error))
-        return self._next_retry(failure, None, None)
+        # urllib3 retries the first kind only if the method allows it, and the second always.
+        failure = ProtocolError(str(error)) if seen else ConnectTimeoutError(str(error))
+        return self._next_retry(method, failure, None, None)
 
-    def after_response(self, response: Response) -> float | None:
-        method, status, retry = self._request.method, response.status_code, self._retry
-        if response._stale and method in IDEMPOTENT and not self.fresh:
-            self.fresh = True
+    def after_response(self, response: Response, method: str) -> float | None:
+        status, retry = response.status_code, self._retry
+        if self._needs_fresh(response._stale, method):
             return self._if_rewound(0.0)
         asked = response.headers.get("retry-after")
         if retry is None or not retry.is_retry(method, status, asked is not None):
@@ -145,17 +142,22 @@ class Resending:
                 pass
             except ValueError:  # more digits than Python will read
                 return None
-        return self._next_retry(None, HTTPResponse(status=status), seconds)
+        return self._next_retry(method, None, HTTPResponse(status=status), seconds)
+
+    def _needs_fresh(self, stale: bool, method: str) -> bool:
+        self.fresh = stale and method in IDEMPOTENT and not self._met_stale
+        self._met_stale |= self.fresh
+        return self.fresh
 
     def _next_retry(
-        self, error: Exception | None, reply: HTTPResponse | None, asked: float | None
+        self, method: str, error: Exception | None, reply: HTTPResponse | None, asked: float | None
     ) -> float | None:
         request = self._request
         if self._retry is None:
             return None
         try:
             # urllib3 logs the URL, so it is given no path or query.
-            self._retry = self._retry.increment(request.method, request.origin.key, reply, error)
+            self._retry = self._retry.increment(method, request.origin.key, reply, error)
         except HTTPError:
             self.must_raise = self._retry.raise_on_status
             return None

@@ -188,3 +188,17 @@ def test_a_408_on_a_reused_connection_is_sent_again_if_idempotent(direct, server
 def test_a_bad_count_is_named(bad):
     with pytest.raises((TypeError, ValueError), match="retries"):
         Client(retries=bad)
+
+
+@pytest.mark.parametrize("failure", [HANG_UP, reply(status=503)], ids=["closed", "503"])
+def test_a_get_that_middleware_makes_a_post_is_not_sent_again(new_client, server, failure):
+    def as_post(request, send):
+        request.method = "POST"
+        return send(request)
+
+    client = new_client(server.url, retries=2, middleware=[as_post])
+    client.get("/")
+    server.answer(failure)
+    with pytest.raises((TransferError, HTTPError)):
+        client.get("/").raise_for_status()
+    assert len(server.requests) == 1
