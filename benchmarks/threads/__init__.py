@@ -1,0 +1,1 @@
+"""Native threads: development servers, and busy threads that share a pool."""

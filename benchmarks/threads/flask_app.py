@@ -1,0 +1,6 @@
+from flask import Flask
+
+from benchmarks.threads.views import view
+
+app = Flask(__name__)
+app.get("/")(view)
