@@ -129,7 +129,7 @@ def connect_unix(path: str, kind: type[SocketT]) -> SocketT:
         while (code := sock.connect_ex(path)) == errno.EAGAIN:
             sleep(0.01)
         if code:
-            raise OSError(code, os.strerror(code))
+            raise OSError(code, os.strerror(code), path)
         sock.setblocking(True)
     except BaseException:
         sock.close()
