@@ -7,6 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
+from greenpool.balancing.routing import Route
 from greenpool.core.state import Reason, jitter
 from greenpool.core.waiters import Waiter, WaitQueue
 
@@ -29,6 +30,7 @@ class Attempt:
     waiter: Waiter | None
     #: The last caller who was waiting when it began.
     ticket: int
+    route: Route
     #: Connects started together share a wave, and only the last of them to fail is reported:
     #: until then, one of the others may yet serve everybody.
     wave: float = 0.0
@@ -53,10 +55,10 @@ class ConnectPolicy:
         self._wave = self._retry_at = self._paused_until = self._burst_ends = -math.inf
         self._burst = 0
 
-    def next_connect(self, now: float, queue: WaitQueue, spares: int) -> float:
-        """Return when another connect is called for, by the waiters or for ``spares``."""
+    def next_connect(self, now: float, queue: WaitQueue, spares: int, to_balance: float) -> float:
+        """Return when a connect is called for: by the waiters, for ``spares``, or to balance."""
         return max(
-            self._when_needed(now, queue, spares),
+            min(self._when_needed(now, queue, spares), to_balance),
             self._paused_until,
             self._retry_at if self.failures else now,
             self._burst_ends if self._burst >= BURST else now,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
+from greenpool.balancing.endpoint import Outcome
+
 RawT = TypeVar("RawT")
 
 
@@ -15,6 +17,8 @@ class Connection(Generic[RawT]):
     raw: RawT
     #: Shown in logs and reprs.
     local_address: str | None = None
+    #: The address of the other end.
+    peer: str | None = None
     #: How many loans may be out at once. Read afresh each time; 0 means draining.
     max_borrowers: int = 1
     #: Loans are independent streams, even while ``max_borrowers`` happens to be 1.
@@ -51,6 +55,10 @@ class Connection(Generic[RawT]):
     def lend(self) -> RawT:
         """Begin a loan and return its raw object. Never yields."""
         return self.raw
+
+    def outcome(self, raw: RawT, error: BaseException | None) -> Outcome:
+        """Say how the server did in this loan, if it is one of several. Never yields."""
+        return "answered" if error is None else "failed" if isinstance(error, OSError) else None
 
     def reset(self, raw: RawT, error: BaseException | None) -> bool:
         """End the loan of ``raw``, which ``error`` cut short. False retires it. May yield."""
@@ -106,10 +114,10 @@ def check_maker(maker: object) -> None:
         raise TypeError(f"the maker must be an object with make_connection(uri), not {given}")
 
 
-def address_of(connection: Connection[RawT]) -> str | None:
-    """Return ``local_address``, which as a property may fail once the connection is dead."""
+def address_of(connection: Connection[RawT], *, peer: bool = False) -> str | None:
+    """Return one of its addresses, which as a property may fail once the connection is dead."""
     try:
-        return connection.local_address
+        return connection.peer if peer else connection.local_address
     except Exception:
         return None
 

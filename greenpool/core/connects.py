@@ -11,11 +11,14 @@ import gevent
 from greenpool.core.connect_policy import Attempt
 from greenpool.core.hubs import Alarm, post
 from greenpool.core.threads import thread_of
+from greenpool.lookups import awaiting_dns
 
 #: A connect's time is counted in steps of this length, so that a stall of the loop spoils only one.
 STEP = 0.25
 #: A step that ends later than this was stalled.
 STALL = 0.05
+#: How much of a wait for DNS counts. A dead name server takes 5 s to give way to the next.
+DNS_WEIGHT = 0.25
 
 
 class _ConnectGreenlet(gevent.Greenlet):  # type: ignore[type-arg]
@@ -78,6 +81,8 @@ class Connect:
         if took > min(self._time_left, STEP) + STALL:
             # It counts for something, so that even a loop that is always behind times out.
             took = min(self.attempt.limit, STEP) / 2
+        elif self._greenlet in awaiting_dns and took > 0.01:
+            took *= DNS_WEIGHT
         self._time_left -= took
         if self._time_left > 0:
             self._begin_step()

@@ -14,6 +14,8 @@ from weakref import ref
 import gevent
 from gevent import get_hub
 
+from greenpool.balancing.endpoint import EndpointHealth
+from greenpool.balancing.routing import Routing, current_route
 from greenpool.core import describe, hooks, upkeep
 from greenpool.core.connect_policy import Attempt, ConnectPolicy
 from greenpool.core.connection import Connection, ConnectionMaker, RawT, descriptor_of
@@ -74,7 +76,10 @@ class Coordinator(Generic[RawT]):
         #: Callers of ``warm`` who are waiting. What each is granted will be a spare after all.
         self.warmers = 0
         self.reporter = Reporter(uri, origin, options, self, totals)
-        self.inventory: Inventory[RawT] = Inventory(options, self.reporter.warn_of)
+        self.routing: Routing[ConnectionState[RawT]] = Routing(
+            self.reporter, options.load_test, weakly(self._tick)
+        )
+        self.inventory: Inventory[RawT] = Inventory(options, self.routing, self.reporter.warn_of)
         self.loans: Loans[RawT] = Loans(weakly(self._note_drop))
         self.queue = WaitQueue(strict=options.load_test)
         self.slots = Slots(options.max_size)
@@ -107,6 +112,9 @@ class Coordinator(Generic[RawT]):
         with lock:
             return add_up(self.reporter.counters, self.figures())
 
+    def endpoints(self) -> list[EndpointHealth]:
+        return self.routing.health()
+
     def outlook(self) -> str:
         """Return what an error should say about the pool: its counts, and the likely causes."""
         with lock:
@@ -118,6 +126,7 @@ class Coordinator(Generic[RawT]):
             counts = describe.counts(self.stats(), self.max_size)
             lines = [
                 f"{self.reporter.label}: {'closed, ' if self.closed else ''}{counts}",
+                *map(str, self.endpoints()),
                 *describe.connection_lines(self.inventory.open, self.loans),
                 *describe.waiting_lines(
                     self.policy.attempts, self.queue, len(self.connects.leak_set)
@@ -133,10 +142,13 @@ class Coordinator(Generic[RawT]):
         inventory, slots = self.inventory, self.slots
         if self.inherited:
             return
+        for state, reason in self.routing.take_decisions():
+            inventory.retire(state, Reason(reason), now)
         if slots.free < 0:
             self.shrink(now)
         self._serve(now)
-        if slots.free > 0 and not self.closed and (self.queue.count or self.options.min_idle):
+        may_need_more = self.queue.count or self.options.min_idle or self.routing.wants_connect
+        if slots.free > 0 and not self.closed and may_need_more:
             self._start_connects(now)
         if inventory.retired or self.loans.strays:
             self._call_tidiers()
@@ -213,7 +225,8 @@ class Coordinator(Generic[RawT]):
         queue, policy = self.queue, self.policy
         while self.slots.free > 0:
             policy.pause_after(self.inventory.wasted_at)
-            when = policy.next_connect(now, queue, self._spares_wanted())
+            to_balance = self.routing.next_connect(queue.count, now)
+            when = policy.next_connect(now, queue, self._spares_wanted(), to_balance)
             # A waiter's hub is running, and no other is sure to be.
             waiter = queue.next_to_connect or (queue.oldest if queue.count else None)
             hub = waiter.hub if waiter else get_hub()
@@ -222,7 +235,8 @@ class Coordinator(Generic[RawT]):
                     self.schedule.tick_by(hub, when, now)
                 return
             limit = waiter.connect_timeout if waiter else self.options.connect_timeout
-            attempt = Attempt(hub, now, limit, waiter, queue.last_ticket)
+            route = self.routing.begin_connect(waiter.avoid if waiter else None, now)
+            attempt = Attempt(hub, now, limit, waiter, queue.last_ticket, route)
             self.slots.take(attempt)
             policy.begin(attempt)
             if getattr(self.maker, "deferred", False):
@@ -246,6 +260,7 @@ class Coordinator(Generic[RawT]):
         try:
             if not self.inherited:
                 attempt.ticket = self.queue.last_ticket
+                current_route.set(attempt.route)
                 self._try_to_connect(attempt)
         finally:
             with lock:
@@ -282,6 +297,7 @@ class Coordinator(Generic[RawT]):
         self._end_attempt(attempt)
         self.policy.note_success(capacity)
         self.inventory.add(state)
+        self.routing.note_connection(attempt.route, state, state.peer, now)
         if not connection.deferred:
             self.note_connected(state, now - attempt.started, descriptor_of(connection))
         if attempt.unwanted is not None:
@@ -290,7 +306,7 @@ class Coordinator(Generic[RawT]):
         self._serve(now)
 
     def note_connected(self, state: Any, seconds: float, descriptor: int | None) -> None:
-        self.reporter.emit("connected", seconds)
+        self.reporter.emit("connected", seconds, peer=state.peer)
         log_soon(connect_log, logging.DEBUG, "%s: connected: %r", self.reporter.label, state)
         descriptors.note_connect(self, descriptor)
 
@@ -309,7 +325,11 @@ class Coordinator(Generic[RawT]):
         self._end_attempt(attempt)
         timed_out = error is None
         text = f"timed out after {attempt.limit:g} s" if error is None else reporter.in_words(error)
-        reporter.connect_failed(text, now - attempt.started, timed_out=timed_out)
+        peer = attempt.route.address
+        text += f" (at {peer})" if peer else ""
+        reporter.connect_failed(text, now - attempt.started, timed_out, peer)
+        if self.routing.note_failure(attempt.route, now):
+            return  # another endpoint is tried at once
         level = logging.DEBUG if policy.failures else logging.WARNING
         log_soon(connect_log, level, "%s: could not connect: %s", reporter.label, text)
         policy.note_failure(attempt, now, timed_out)
@@ -341,6 +361,7 @@ class Coordinator(Generic[RawT]):
 
     def _end_attempt(self, attempt: Attempt) -> None:
         self.policy.end(attempt)
+        self.routing.end_connect(attempt.route)
         self.slots.release(attempt)
         if attempt.waiter is not None:
             self.queue.connect_ended(attempt.waiter)
@@ -363,7 +384,7 @@ class Coordinator(Generic[RawT]):
         self.inventory.assign(state, get_hub())
         self.slots.expect_by(state, now + self.options.connect_timeout)
         if not state.connection.deferred:
-            self.reporter.emit("retired", now - state.created_at, state.reason)
+            self.reporter.emit("retired", now - state.created_at, state.reason, state.peer)
             self.reporter.count("closed", to_close)
         return True
 
@@ -512,6 +533,8 @@ class Coordinator(Generic[RawT]):
         if self.queue.count and now - self.queue.oldest.since >= SUSPICIOUS_WAIT:
             self.loans.drop_those_of_failed_holders()
         self._take_back_slots(hub, now)
+        if borrows and not self.closed:
+            self.routing.review(self.slots.free <= 0, now)
         due = math.inf
         if hub in self.schedule.alarms:
             for state in list(inventory.open):
@@ -645,6 +668,6 @@ class Coordinator(Generic[RawT]):
         hub = get_hub()
         hub.loop.run_callback(self.schedule.leave, hub)
         hub.loop.run_callback(list, self.inventory.open)  # which keeps them alive until then
-        self.inventory = Inventory(self.options, self.reporter.warn_of)
+        self.inventory = Inventory(self.options, self.routing, self.reporter.warn_of)
         self.loans = Loans(weakly(self._note_drop))
         self.slots = Slots(self.slots.size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from greenpool.balancing.endpoint import EndpointHealth
 from greenpool.core.stats import Stats
 
 EventKind = Literal[
@@ -18,6 +19,8 @@ EventKind = Literal[
     "passed_over",
     "rejected",
     "reclaimed",
+    "ejected",
+    "readmitted",
 ]
 
 
@@ -36,6 +39,8 @@ class EventSource(Protocol):
 
     def stats(self) -> Stats: ...
 
+    def endpoints(self) -> list[EndpointHealth]: ...
+
 
 @dataclass(slots=True)
 class Event:
@@ -48,7 +53,9 @@ class Event:
     origin: str
     #: How long the connect, wait or loan took, or the age of a retired connection.
     seconds: float
-    #: Why a connection was retired, or a connect failed.
+    #: Why a connection was retired, a connect failed, or an endpoint was ejected.
     reason: str | None
     #: Where it came from: the same object for all of a pool's events.
     source: EventSource = field(repr=False, compare=False)
+    #: The address that was connected to, tried, ejected or readmitted.
+    peer: str | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 import gevent
 
+from greenpool.balancing.endpoint import Outcome
 from greenpool.core.connection import Connection, ConnectionMaker, RawT, address_of
 from greenpool.core.descriptors import descriptors
 from greenpool.core.hubs import for_timer, time_limit
@@ -57,6 +58,13 @@ def has_room(state: ConnectionState[Any], beside: int) -> bool:
         return beside < state.connection.max_borrowers
     except Exception:  # whoever takes it will meet the same error, and retire it
         return True
+
+
+def outcome(connection: Connection[RawT], raw: RawT, error: BaseException | None) -> Outcome:
+    try:
+        return connection.outcome(raw, error)
+    except Exception:  # which is no evidence about the server
+        return None
 
 
 def ping(connection: Connection[Any], limit: float, reporter: Reporter) -> bool:

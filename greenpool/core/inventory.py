@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Generic
 
+from greenpool.balancing.routing import Routing
 from greenpool.core.connection import RawT
 from greenpool.core.options import Options
 from greenpool.core.state import MOVES, ConnectionState, Reason, State
@@ -28,7 +29,12 @@ _LIKELY_TO_RECUR = {
 class Inventory(Generic[RawT]):
     """Makes every move of the state machine, and files each connection under its state."""
 
-    def __init__(self, options: Options, warn: Callable[[str, BaseException], None]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        routing: Routing[ConnectionState[RawT]],
+        warn: Callable[[str, BaseException], None],
+    ) -> None:
         #: Every connection that is not ``CLOSED``.
         self.open: dict[ConnectionState[RawT], None] = {}
         #: ``NOT_BORROWED_VALID``, newest last, so that a surplus grows old and is closed.
@@ -43,6 +49,7 @@ class Inventory(Generic[RawT]):
         self.wasted_at = -math.inf
         self._idle_timeout = options.idle_timeout
         self._min_idle = options.min_idle
+        self._routing = routing
         self._warn = warn
 
     def add(self, state: ConnectionState[RawT]) -> None:
@@ -60,13 +67,10 @@ class Inventory(Generic[RawT]):
         idle = self.idle
         while self.sharing or idle:
             state = next(iter(self.sharing)) if self.sharing else idle[-1]
-            if state.hub is not hub or wanted is not None:
-                for state in self.available():
-                    if state.can_serve(hub) and (wanted is None or wanted(state)):
-                        break
-                else:
+            if state.hub is not hub or wanted is not None or self._routing.balancer:
+                if (found := self._find(hub, now, wanted)) is None:
                     return None
-                self.assign(state, hub)
+                self.assign(state := found, hub)
             try:
                 room = state.connection.max_borrowers - state.borrowers
             except Exception as error:
@@ -93,6 +97,17 @@ class Inventory(Generic[RawT]):
                     self.share(state)
                 return state
         return None
+
+    def _find(
+        self, hub: object, now: float, wanted: Callable[[ConnectionState[RawT]], bool] | None
+    ) -> ConnectionState[RawT] | None:
+        def will_do(state: ConnectionState[RawT]) -> bool:
+            has_room = state.stage is State.NOT_BORROWED_VALID or state in self.sharing
+            return has_room and state.can_serve(hub) and (wanted is None or wanted(state))
+
+        balancer = self._routing.balancer
+        chosen = balancer.choose(will_do, now, spread=wanted is None) if balancer else None
+        return chosen or next(filter(will_do, self.available()), None)
 
     def release(self, state: ConnectionState[RawT], now: float) -> None:
         """Undo one ``take``."""
@@ -169,6 +184,7 @@ class Inventory(Generic[RawT]):
             return False
         state.stage = MOVES["close"][state.stage]
         del self.retired[state], self.open[state]
+        self._routing.forget(state)
         return True
 
     def repair(self, lent: Iterable[ConnectionState[RawT]], now: float) -> None:

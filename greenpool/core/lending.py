@@ -14,6 +14,7 @@ from gevent import get_hub, getcurrent
 from gevent.hub import Hub
 from gevent.hub import Waiter as Wakeup
 
+from greenpool.core import hooks
 from greenpool.core.collector import collecting
 from greenpool.core.connection import RawT, descriptor_of
 from greenpool.core.coordinator import Coordinator
@@ -25,7 +26,6 @@ from greenpool.core.errors import (
     PoolFull,
     UncommittedWrites,
 )
-from greenpool.core.hooks import HookTimeout
 from greenpool.core.hubs import for_timer, has_ended, lock
 from greenpool.core.loans import Stray, current_error
 from greenpool.core.options import check_seconds
@@ -49,12 +49,14 @@ class Lending(Generic[RawT]):
         connect_timeout: float | None = None,
         deadline: float | None = None,
         fresh: bool = False,
+        avoid: str | None = None,
     ) -> Token[RawT]:
         """Borrow a connection. Yields only if none is ready.
 
         ``timeout`` bounds the whole call, and ``connect_timeout`` a connect made for it.
         ``deadline`` is the ``time.monotonic()`` at which the caller will give up, even during
         the loan. ``fresh`` insists on a new connection, for retrying after a stale one.
+        ``avoid`` is a peer to keep away from, if the origin has another that works.
         """
         if timeout is not None and not (type(timeout) is float and timeout >= 0):
             check_seconds("timeout", timeout, zero=True)
@@ -70,13 +72,16 @@ class Lending(Generic[RawT]):
             with lock:
                 if pool.schedule.awake_on is not hub:
                     pool.wake(hub, now)
-                state = None if fresh else pool.inventory.take(hub, now)
+                if avoid is not None and not pool.routing.can_avoid(avoid):
+                    avoid = None
+                state = None if fresh or avoid else pool.inventory.take(hub, now)
                 if state is not None:
                     loan = pool.loans.begin(state, getcurrent(), now)
                     if pool.inventory.retired:
                         pool.settle(now)
             if state is None:
                 waiter = waiter or self._new_waiter(now, timeout, deadline, connect_timeout, fresh)
+                waiter.avoid = avoid
                 if (grant := self._wait(pool, waiter)) is None:
                     now = monotonic()
                     continue
@@ -100,6 +105,10 @@ class Lending(Generic[RawT]):
             now = monotonic()
         loan.in_hook = False
         pool.loans.count += 1
+        if pool.routing.balancer is not None:
+            with lock:
+                if pool.routing.begin_loan(loan.watch, state, pool.slots.free <= 0, loan.since):
+                    pool.settle(loan.since)
         if self._observed:
             self._observe(loan, loan.since - waiter.since if waiter else 0.0)
         return Token(self, state, raw, loan, current_error(), asked)
@@ -242,7 +251,7 @@ class Lending(Generic[RawT]):
         error: BaseException | None = None,
     ) -> bool:
         """Undo a loan that did not begin. False: ``error`` is the caller's own, not a hook's."""
-        hook_failed = isinstance(error, (Exception, HookTimeout))
+        hook_failed = isinstance(error, (Exception, hooks.HookTimeout))
         with lock:
             now = monotonic()
             if (state := pool.loans.finish(loan)) is not None:
@@ -300,6 +309,11 @@ class Lending(Generic[RawT]):
         loan.since = now
         reason: Reason | None = Reason.INTERRUPTED
         try:
+            if pool.routing.balancer is not None:
+                outcome = hooks.outcome(state.connection, token._raw, error)
+                with lock:
+                    if pool.routing.end_loan(loan.watch, state, outcome, now):
+                        pool.settle(now)
             if state.connection.reset(token._raw, error):
                 reason = None
             elif error is None:
@@ -307,7 +321,7 @@ class Lending(Generic[RawT]):
         except UncommittedWrites:
             reason = None
             raise
-        except (Exception, HookTimeout) as failure:
+        except (Exception, hooks.HookTimeout) as failure:
             pool.reporter.warn_of((reason := Reason.RESET_FAILED).value, failure)
         finally:
             with lock:

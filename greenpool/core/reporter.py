@@ -59,7 +59,9 @@ class Reporter:
             if self._totals is not None:
                 self._totals[name] = self._totals.get(name, 0) + amount
 
-    def emit(self, kind: EventKind, seconds: float, reason: str | None = None) -> None:
+    def emit(
+        self, kind: EventKind, seconds: float, reason: str | None = None, peer: str | None = None
+    ) -> None:
         """Count an event, and send it to the listener."""
         if kind in _COUNTERS:
             self.count(_COUNTERS[kind])
@@ -67,13 +69,16 @@ class Reporter:
             hub = gevent.get_hub()
             if hub not in self._mailboxes:
                 self._mailboxes[hub] = Mailbox(self._listener)
-            self._mailboxes[hub].send(Event(kind, self._name, self.origin, seconds, reason, source))
+            event = Event(kind, self._name, self.origin, seconds, reason, source, peer)
+            self._mailboxes[hub].send(event)
 
-    def connect_failed(self, text: str, seconds: float, *, timed_out: bool) -> None:
+    def connect_failed(
+        self, text: str, seconds: float, timed_out: bool, peer: str | None = None
+    ) -> None:
         self.last_connect_error = text
         if timed_out:
             self.count("connect_timeouts")
-        self.emit("connect_failed", seconds, text)
+        self.emit("connect_failed", seconds, text, peer)
 
     def warn(self, message: str, *args: object) -> None:
         log_soon(pool_log, logging.WARNING, f"%s: {message}", self.label, *args)

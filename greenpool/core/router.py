@@ -42,10 +42,15 @@ class ConnectionPool(PoolGroup[RawT]):
         connect_timeout: float | None = None,
         deadline: float | None = None,
         fresh: bool = False,
+        avoid: str | None = None,
     ) -> Token[RawT]:
         """Borrow a connection to ``uri``'s origin. Yields only if none is ready."""
         return self.pool_for(uri).borrow(
-            timeout=timeout, connect_timeout=connect_timeout, deadline=deadline, fresh=fresh
+            timeout=timeout,
+            connect_timeout=connect_timeout,
+            deadline=deadline,
+            fresh=fresh,
+            avoid=avoid,
         )
 
     def restore(self, token: Token[RawT] | None) -> None:

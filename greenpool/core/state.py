@@ -77,6 +77,9 @@ class Reason(enum.Enum):
     OTHER_THREAD = "needed by another thread"
     RESTORED_ELSEWHERE = "restored on another thread"
     THREAD_ENDED = "its thread ended"
+    EJECTED = "ejected"
+    NOT_AN_ENDPOINT = "no longer an endpoint"
+    REBALANCED = "rebalanced"
     MAX_BORROWERS_FAILED = "max_borrowers failed"
     MOVE_FAILED = "move() failed"
     GET_READY_FAILED = "get_ready() failed"
@@ -99,6 +102,7 @@ class ConnectionState(Generic[RawT]):
         "idle_since",
         "moved",
         "multiplexed",
+        "peer",
         "pinged_at",
         "reason",
         "stage",
@@ -106,6 +110,7 @@ class ConnectionState(Generic[RawT]):
 
     def __init__(self, connection: Connection[RawT], hub: Any, now: float, lifetime: float) -> None:
         self.connection = connection
+        self.peer = address_of(connection, peer=True)
         #: Its state as of its last move.
         self.stage = State.NOT_BORROWED_VALID
         #: Loans that are out, or a ping in flight. It is zero unless the state is "borrowed".

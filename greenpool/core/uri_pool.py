@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from gevent import get_hub, getcurrent
 
+from greenpool.balancing.endpoint import EndpointHealth
 from greenpool.core.collector import collecting
 from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
 from greenpool.core.coordinator import Coordinator
@@ -85,6 +86,10 @@ class URIPool(Lending[RawT]):
     def stats(self) -> Stats:
         """Return the pool's figures as they are now."""
         return self._coordinator.stats()
+
+    def endpoints(self) -> list[EndpointHealth]:
+        """Return how each of the origin's addresses stands, if it has several."""
+        return self._coordinator.endpoints()
 
     def describe(self) -> str:
         """Return a readable picture of every connection, its holders and the queue."""

@@ -34,6 +34,8 @@ class Waiter:
     #: When the connect that is under way for it began.
     connect_began = -math.inf
     passed_over = False
+    #: The peer that it wants to keep away from.
+    avoid: str | None = None
 
     def __init__(
         self,
@@ -58,13 +60,15 @@ class Waiter:
     @property
     def is_particular(self) -> bool:
         """Whether it may refuse a connection that can serve its hub."""
-        return self.fresh or self.connect_began > -math.inf
+        return self.fresh or self.avoid is not None or self.connect_began > -math.inf
 
     def could_use(self, state: ConnectionState[Any]) -> bool:
         """Say whether ``state`` would do, once it had room."""
         if state.hub is not self.hub and not state.connection.movable:
             return False
-        return not self.fresh or state.multiplexed or state.is_new_since(self.since)
+        avoided = self.avoid is not None and state.peer == self.avoid
+        refused = avoided or (self.fresh and not state.multiplexed)
+        return not refused or state.is_new_since(self.since)
 
     def accepts(self, state: ConnectionState[Any], now: float) -> bool:
         """Say whether it would take ``state`` now."""

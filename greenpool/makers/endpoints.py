@@ -6,14 +6,24 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+from typing import Any
 
+from greenpool.balancing.membership import Answer, Target
+from greenpool.balancing.routing import Source, current_route
 from greenpool.core.redact import redact
-from greenpool.wire import tcp
+from greenpool.wire import dns, tcp
 
 #: ``"host:port"``, ``"[::1]:port"``, ``(host, port)``, or a host alone for the origin's port.
 Endpoint = str | tuple[str, int]
 #: A list, or a function that gives one for an origin. ``None`` leaves it to DNS.
 EndpointsOption = Iterable[Endpoint] | Callable[[str], Iterable[Endpoint] | None] | None
+
+#: Seconds after which each is asked again, while the origin is in use.
+DNS_INTERVAL = 4.5
+FUNCTION_INTERVAL = 0.5
 
 _match_endpoint = re.compile(r"(?:\[(.*:.*)\]|([^:]+))(?::([0-9]{1,5}))?").fullmatch
 _is_name = re.compile(r"(?![0-9.]+$)[\w-]{1,63}(?:\.[\w-]{1,63})*\.?").fullmatch
@@ -39,17 +49,53 @@ class Endpoints:
         """Connect to an endpoint of ``origin``. Yields, with no time limit."""
         if self._unix_socket is not None:
             return tcp.connect_unix(self._unix_socket, kind)
-        given = self._given(origin) if callable(self._given) else self._given
-        if given is None:
-            return tcp.connect(host.strip("[]"), port, kind)
-        return tcp.connect_first([_parse(endpoint, port) for endpoint in _listed(given)], kind)[0]
+        given, host = self._given, host.strip("[]")
+        if isinstance(given, _OnlyFor):
+            given = given(origin)
+        if given is None and not _is_name(host):
+            return tcp.connect(host, port, kind)
+        interval = DNS_INTERVAL if given is None else FUNCTION_INTERVAL if callable(given) else inf
+        source = Source(origin, partial(_find, given, origin, host, port), interval, given is None)
+        route = current_route.get()
+        if route is None or (targets := route.routing.targets(route, source)) is None:
+            return tcp.connect_first(source.find().targets, kind)[0]
+        try:
+            sock, route.reached = tcp.connect_first(targets, kind)
+        except OSError:
+            route.reached = len(targets) - 1
+            raise
+        return sock
+
+
+@dataclass(frozen=True)
+class _OnlyFor:
+    origin: str
+    endpoints: list[Endpoint]
+
+    def __call__(self, origin: str) -> list[Endpoint] | None:
+        return self.endpoints if origin == self.origin else None
 
 
 def only_for(origin: str, endpoints: EndpointsOption) -> EndpointsOption:
     """Check a list, and keep it to one origin. A function decides that for itself."""
     if endpoints is None or callable(endpoints):
         return endpoints
-    return {origin: _listed(endpoints)}.get
+    return _OnlyFor(origin, _listed(endpoints))
+
+
+def _find(given: EndpointsOption, origin: str, host: str, port: int) -> Answer:
+    """Yields."""
+    listed = given(origin) if callable(given) else given
+    if listed is not None:
+        targets = [_parse(endpoint, port) for endpoint in _listed(listed)]
+    elif not (targets := [_target(address) for _, address in dns.resolve(host, port)]):
+        raise OSError("the name has no address")
+    return Answer(tuple(dict.fromkeys(targets)), from_dns=listed is None)
+
+
+def _target(address: tuple[Any, ...]) -> Target:
+    host, port, *rest = address
+    return f"{host}%{rest[1]}" if rest and rest[1] else host, port  # link-local IPv6 has a scope
 
 
 def _listed(endpoints: Iterable[Endpoint]) -> list[Endpoint]:
@@ -63,7 +109,7 @@ def _listed(endpoints: Iterable[Endpoint]) -> list[Endpoint]:
     return listed
 
 
-def _parse(endpoint: Endpoint, default_port: int) -> tuple[str, int]:
+def _parse(endpoint: Endpoint, default_port: int) -> Target:
     """Return an endpoint's host, in its one spelling, and its port."""
     host: object = None
     port: object = default_port

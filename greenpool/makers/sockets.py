@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from gevent.socket import MSG_PEEK, socket
 
+from greenpool.balancing.endpoint import Outcome
 from greenpool.core.connection import Connection
 from greenpool.core.options import check_seconds
 from greenpool.core.redact import redact
@@ -46,9 +47,7 @@ class SocketConnection(Connection[socket]):
     def move(self) -> None:
         move_here(self.raw)
 
-    def outcome(
-        self, raw: socket, error: BaseException | None
-    ) -> Literal["answered", "failed", "abandoned"] | None:
+    def outcome(self, raw: socket, error: BaseException | None) -> Outcome:
         activity = self._activity
         if not (activity.unfinished or (activity.unanswered and self._expect_reply)):
             return "answered"

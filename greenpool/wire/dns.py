@@ -24,6 +24,7 @@ from gevent.monkey import get_original
 from gevent.resolver.thread import Resolver as ThreadResolver
 
 from greenpool.forking import on_fork
+from greenpool.lookups import awaiting_dns
 
 Address = tuple[int, tuple[Any, ...]]  # a family, and what ``connect`` takes
 
@@ -86,6 +87,7 @@ class _Resolver:
                 self._running[key] = lookup
             lookup.waiters[settled] = hub
         try:
+            awaiting_dns.add(gevent.getcurrent())
             while lookup.answer is None:
                 age = monotonic() - lookup.started
                 self._repeat_if_due(lookup, age)
@@ -93,6 +95,7 @@ class _Resolver:
                     return recent
                 settled.wait(max(SLOW - age % SLOW, 0.001))
         finally:
+            awaiting_dns.discard(gevent.getcurrent())
             with self._lock:
                 del lookup.waiters[settled]
         if isinstance(lookup.answer, list):
