@@ -104,7 +104,7 @@ class Session:
 
     @property
     def only(self) -> Command | None:
-        """The start of the loan's only command, if there was just one and the server accepted it."""
+        """The start of the loan's command, if it had only one and the server accepted that."""
         return self._first if self._sent == self._accepted == 1 else None
 
     @property
