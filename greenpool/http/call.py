@@ -27,7 +27,7 @@ class Call(Trip):
     __slots__ = ("_attempts", "_cookies", "_first", "_seen", "_settings", "_waited")
 
     def __init__(self, settings: Settings, first: Request) -> None:
-        self.fresh = False
+        self.fresh, self.avoid = False, None
         self._settings = settings
         self._first = first
         #: The requests that were handed to the transport, and those that a server may have seen.
@@ -69,6 +69,7 @@ class Call(Trip):
                 if pause is None:
                     error.sent |= self._seen > 0
                     raise
+                self.avoid = error.peer
             else:
                 if response.status_code == 200 or (retry is None and not response._stale):
                     return response
@@ -79,6 +80,7 @@ class Call(Trip):
                         response._let_go()
                         response.raise_for_status()
                     return response
+                self.avoid = response.peer
                 response.close()
             self.fresh = resending.fresh
             if pause:
@@ -99,7 +101,7 @@ class Call(Trip):
                 if self._cookies is not None or request.origin is not before.origin:
                     set_cookies = response._reply.values("set-cookie")
                     self._cookie_state().follow(before, request, set_cookies)
-                self.fresh = False
+                self.fresh, self.avoid = False, None
                 response = self.send(request)
         except RequestError as error:
             error.sent, error.waited = True, self._waited

@@ -26,13 +26,15 @@ _new = object.__new__
 class Trip:
     """What an attempt needs to know of the call that it is part of."""
 
-    __slots__ = ("connect_timeout", "follows", "fresh")
+    __slots__ = ("avoid", "connect_timeout", "follows", "fresh")
 
     connect_timeout: float | None
     #: The call follows redirects, so their bodies are of no importance.
     follows: bool
     #: The attempt must be made on a new connection.
     fresh: bool
+    #: The peer on which the last attempt failed.
+    avoid: str | None
 
 
 class Transport:
@@ -81,6 +83,7 @@ class Transport:
                 connect_timeout=trip.connect_timeout,
                 deadline=deadline,
                 fresh=trip.fresh,
+                avoid=trip.avoid,
             )
             borrowed = monotonic()
             raw = token.raw

@@ -1,5 +1,6 @@
 """Sending a request again."""
 
+import copy
 import io
 import time
 from email.utils import formatdate
@@ -20,6 +21,8 @@ from greenpool.http import (
 )
 from tests.http.support import CHUNKED, HANG_UP, chunk, reply, stall
 from tests.servers.process import free_port
+from tests.servers.replicas import Replicas
+from tests.support import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -202,3 +205,21 @@ def test_a_get_that_middleware_makes_a_post_is_not_sent_again(new_client, server
     with pytest.raises((TransferError, HTTPError)):
         client.get("/").raise_for_status()
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("fault", ["503", "close"])
+def test_a_retry_goes_to_another_replica(new_client, fault):
+    def with_a_call_between(request, send):
+        if request.resend_count:  # so that taking turns would lead back to the sick one
+            client.get("/between")
+        return send(request)
+
+    with Replicas(2) as replicas:
+        sick, well = replicas
+        client = new_client("http://api.test", endpoints=[sick.address, well.address])
+        eventually(lambda: client.get("/") and sick.requests and well.requests)
+        retrying = copy.copy(client)
+        retrying.retries, retrying.middleware = 1, [with_a_call_between]
+        sick.sicken(fault)
+        peers = {retrying.get("/watched").peer for _ in range(6)}
+    assert (peers, "GET /watched HTTP/1.1" in sick.requests) == ({well.address}, True)
