@@ -6,6 +6,7 @@ and the body.
 
 from urllib.parse import quote
 
+import requests
 from gevent import socket
 from geventhttpclient import HTTPClient
 
@@ -143,9 +144,32 @@ def features(url):
         yield compare(f"with {work}", contender(**settings), plain, target=target, rounds=15)
 
 
+def events(nginx):
+    """requests has no parser for events, so the peer only cuts the same stream into lines."""
+    client, session = Client(nginx.url, trust_env=False), requests.Session()
+    session.trust_env = False
+    for size in (200, 20_000):
+        count, path = 4_000_000 // size, f"/files/events-{size}"
+        stream = "".join(f"id: {n}\ndata: {n:x>{size}}\n\n" for n in range(count))
+        (nginx.root / path[1:]).write_text(stream)
+
+        def ours(path=path, size=size):
+            found = client.get(path, stream=True).iter_events()
+            return sum(len(event.data) == size for event in found)
+
+        def theirs(path=path, size=size):
+            lines = session.get(nginx.url + path, stream=True).iter_lines(65536)
+            return sum(len(line.decode().removeprefix("data: ")) == size for line in lines)
+
+        if not ours() == theirs() == count:
+            raise AssertionError("a wrong reply")
+        yield compare(f"an event of {size:,} bytes", ours, {"requests' iter_lines": theirs})
+
+
 def run():
     with Certificates() as certs, Nginx(certs) as nginx:
         yield from beside_geventhttpclient(nginx, certs.ca)
         yield from beside_native_code(nginx.url)
         yield from beside_a_bare_socket(nginx)
         yield from features(nginx.url)
+        yield from events(nginx)
