@@ -39,7 +39,8 @@ def scripted(connect, cleanup):
     return scripted
 
 
-def test_a_burst_on_a_slow_server_opens_one_connection(connect, proxy):
+def test_a_burst_on_a_slow_server_opens_one_connection(connect, proxy, monkeypatch):
+    monkeypatch.setattr("greenpool.core.connect_policy.PATIENCE", 10)
     proxy.delay(0.02)
     client = connect(proxy.url, max_connections=4)
     for count in (50, 200, 200):

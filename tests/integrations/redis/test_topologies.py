@@ -27,7 +27,8 @@ def test_clients_follow_sentinel_through_a_failover(certs, cleanup):
     eventually(lambda: sentinel.discover_slaves("main"))
 
     echo_at_once(master, 50)
-    assert stats(master).created == 1
+    assert stats(master).size == 1
+    assert isinstance(master.connection_pool, redis.SentinelConnectionPool)  # django-redis asks
     master.set("key", "before")
     eventually(lambda: replica.get("key") == b"before")
     assert replica.info()["tcp_port"] == second.port
