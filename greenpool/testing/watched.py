@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from gevent import get_hub, getcurrent
 
-from greenpool.core.connection import Connection, ConnectionMaker, origin_of
+from greenpool.balancing.endpoint import Outcome
+from greenpool.core.connection import Connection, ConnectionMaker, address_of, origin_of
 
 T = TypeVar("T")
 
@@ -90,7 +91,8 @@ class WatchedConnection(Connection[Any]):
         self.closed = False
         #: The highest ``max_borrowers`` seen: room may be granted just before the limit falls.
         self.capacity = 1
-        self.local_address = inner.local_address
+        self.local_address = address_of(inner)
+        self.peer = address_of(inner, peer=True)
         self.multiplexed = inner.multiplexed
         self.reports_death = inner.reports_death
         inner.changed = self.changed  # type: ignore[method-assign]
@@ -149,6 +151,9 @@ class WatchedConnection(Connection[Any]):
         self.loans += 1
         self.was_lent = True
         return raw
+
+    def outcome(self, raw: Any, error: BaseException | None) -> Outcome:
+        return self._maker.without_yielding(lambda: self.inner.outcome(raw, error), "outcome()")
 
     def reset(self, raw: Any, error: BaseException | None) -> bool:
         reusable = False

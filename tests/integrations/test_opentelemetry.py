@@ -15,6 +15,7 @@ from greenpool import ConnectionPool
 from greenpool.http import Client, RequestError
 from greenpool.integrations.opentelemetry import PoolMetrics, Tracing
 from greenpool.testing import HTTPMock, MockMaker
+from tests.servers.replicas import Replicas
 from tests.support import eventually, run_python
 
 
@@ -186,3 +187,17 @@ def test_metrics_agree_with_the_pool_and_keep_their_labels_bounded():
     assert points["passed_over", "web", "mock://0"].value == 0
     hold = points["hold", "web", "(other)"]
     assert (hold.count, hold.explicit_bounds[0]) == (1, 0.001)
+
+
+def test_each_replica_has_a_series():
+    reader = InMemoryMetricReader()
+    metrics = PoolMetrics(meter_provider=MeterProvider([reader], shutdown_on_exit=False))
+    with Replicas(2) as replicas:
+        addresses = [replica.address for replica in replicas]
+        with Client("http://api.test", endpoints=addresses, listener=metrics) as client:
+            client.get("/")
+            gevent.sleep(0)
+            exported = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    (points,) = (one.data.data_points for one in exported if one.name == "greenpool.endpoints")
+    found = [(one.attributes["endpoint"], one.attributes["state"], one.value) for one in points]
+    assert found == [(address, "healthy", 1) for address in addresses]

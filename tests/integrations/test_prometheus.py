@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 import weakref
+from collections import Counter
 from wsgiref.util import setup_testing_defaults
 
 import gevent
@@ -11,12 +12,14 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 from greenpool import BorrowTimeout, ConnectError, ConnectionPool, PoolFull, URIPool
+from greenpool.balancing import EndpointHealth
 from greenpool.http import Client
-from greenpool.integrations._metrics.labels import MAX_NAMES, LabelLimits
-from greenpool.integrations.prometheus import PoolMetrics
+from greenpool.integrations._metrics.labels import MAX_NAMES, LabelLimits, count_endpoints
+from greenpool.integrations.prometheus import PoolMetrics, endpoints
 from greenpool.integrations.prometheus import metrics as metrics_module
 from greenpool.testing import MockMaker, Soak
 from tests.servers.gunicorn import Gunicorn
+from tests.servers.replicas import Replicas
 from tests.support import eventually, run_python
 
 
@@ -214,6 +217,43 @@ def test_origins_beyond_the_limit_share_a_series_and_crowd_out_no_other_pool(met
     assert page.labels == {("db", "mock://db"), *(("web", origin) for origin in origins)}
     assert page.values("borrows_total", origin="(other)") == [37]
     assert page.values("size", origin="(other)") == [37]
+
+
+def test_each_replicas_health_is_shown_until_it_changes(metrics):
+    with Replicas(3) as replicas:
+        addresses = [replica.address for replica in replicas]
+        with Client("http://api.test", endpoints=addresses, listener=metrics) as client:
+            for _ in range(6):
+                client.get("/")
+            assert scrape(metrics).values("endpoints", state="healthy") == [1, 1, 1]
+            replicas[0].sicken("503")
+            eventually(lambda: client.get("/").status_code and scrape(metrics)["ejections_total"])
+            page = scrape(metrics)
+    assert page.values("endpoints", endpoint=addresses[0]) == [1]
+    assert page.values("endpoints", state="healthy", endpoint=addresses[0]) == []
+    assert page.values("endpoints", state="healthy") == [1, 1]
+    assert scrape(metrics).values("endpoints") == []
+
+
+def test_of_many_endpoints_the_unhealthy_are_named():
+    states = ["healthy"] * 99 + ["ejected"]
+    found = [EndpointHealth(f"{n}:80", state, None, 0, 0, 0) for n, state in enumerate(states)]
+    counts = count_endpoints(("web", "origin"), found)
+    assert counts["web", "origin", "99:80", "ejected"] == 1
+    assert counts["web", "origin", "(other)", "healthy"] == 50
+    assert len(counts) == 51
+
+
+def test_ever_new_addresses_fill_neither_a_workers_file_nor_a_scrape(registry, monkeypatch):
+    monkeypatch.setattr(endpoints, "MAX_EVER", 10)
+    gauge = endpoints.EndpointGauge(registry, in_files=True)
+    for number in range(100):
+        gauge.show(Counter([("", "", f"{number}:80", "healthy")]))
+    gauge.show(Counter([("", "", "100:80", "healthy"), ("", "", "101:80", "ejected")]))
+    (metric,) = registry.collect()
+    assert len(metric.samples) == 7
+    endpoints.drop_ended_series(metric)
+    assert [sample.labels["endpoint"] for sample in metric.samples] == ["(other)", "101:80"]
 
 
 def test_names_are_limited_too():

@@ -22,6 +22,7 @@ from greenpool.http import InvalidRequest
 from greenpool.integrations.locust import WAIT_ROW, GreenpoolSession, GreenpoolUser, LocustResponse
 from tests.servers.content import LARGE_JSON, SMALL_BODY, file_content
 from tests.servers.process import free_port
+from tests.servers.replicas import Replicas
 from tests.support import ScriptedServer, eventually, open_descriptors
 
 
@@ -609,6 +610,27 @@ def test_an_overloaded_pool_is_not_flattered_by_passing_callers_over(rig):
         )
     assert rig.stats.total.num_failures > 20
     assert client.pool.stats().passed_over == 0
+
+
+@pytest.mark.parametrize("fault", ["503", "refuse"])
+def test_users_are_spread_over_a_names_addresses_and_see_a_sick_one(rig, monkeypatch, fault):
+    def look_up(host, port, *args, **options):
+        hosts = [replica.host for replica in replicas] if host == "shop.test" else [host]
+        return [found for one in hosts for found in resolve(one, port, *args, **options)]
+
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr("socket.getaddrinfo", look_up)
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    with Replicas(3) as replicas:
+        replicas[0].sicken(fault)
+        clients = [user.client for user in rig.users(9, f"http://shop.test:{replicas.port}")]
+        first = [client.get("/") for client in clients]
+        assert [response.ok for response in first].count(False) == 3
+        assert [len(replica.requests) for replica in replicas[1:]] == [3, 3]
+        if fault == "503":
+            assert {r.peer for r in first if not r.ok} == {replicas[0].address}
+            later = [client.get("/").ok for client in clients * 20]
+            assert later == [response.ok for response in first] * 20
 
 
 def test_network_timeout_bounds_a_request(rig, site):

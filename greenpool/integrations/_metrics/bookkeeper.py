@@ -8,11 +8,17 @@ from pathlib import Path
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
+from greenpool.balancing import EndpointHealth
 from greenpool.core.events import Event, EventSource
 from greenpool.core.hubs import native_lock
 from greenpool.forking import on_fork
 from greenpool.integrations._metrics import catalog
-from greenpool.integrations._metrics.labels import LabelLimits, Labels
+from greenpool.integrations._metrics.labels import (
+    EndpointLabels,
+    LabelLimits,
+    Labels,
+    count_endpoints,
+)
 
 
 class Instruments(Protocol):
@@ -78,6 +84,16 @@ class Bookkeeper:
             figures["max_size"] = 0 if pool.closed else pool.max_size
             totals[series.labels].update(figures)
         return totals
+
+    def endpoints(self) -> Counter[EndpointLabels]:
+        """Return how many pools find each endpoint in each state."""
+        found: dict[Labels, list[EndpointHealth]] = {}
+        for pool, series in self._live_pools():
+            found.setdefault(series.labels, []).extend(pool.endpoints())
+        counts: Counter[EndpointLabels] = Counter()
+        for labels, endpoints in found.items():
+            counts.update(count_endpoints(labels, endpoints))
+        return counts
 
     def _live_pools(self) -> list[tuple[EventSource, Series]]:
         with self._lock:

@@ -17,11 +17,15 @@ COUNTERS = {
     "timed_out": ("borrow_timeouts", "Borrows that timed out."),
     "rejected": ("rejected", "Borrows that were refused because the queue was full."),
     "passed_over": ("passed_over", "Callers who were passed over, being too late to finish."),
+    "ejected": ("ejections", "Times that an endpoint was ejected."),
     "late_closed": ("late_closed", "Connections that came after connect_timeout."),
     "reclaimed": ("reclaimed", "Tokens that were dropped without being restored."),
 }
 #: This counter also has the label ``reason``.
 RETIRED = ("retired", "Connections retired.")
+#: This gauge has a series for each endpoint, in the state that it is in now.
+ENDPOINTS = ("endpoints", "Pools that find an endpoint in this state.")
+ENDPOINT_LABELS = ("pool", "origin", "endpoint", "state")
 #: With the kinds of event that each observes. Without the timeouts, waits would look their best
 #: when the pool was at its worst.
 HISTOGRAMS = {

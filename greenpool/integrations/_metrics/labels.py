@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
+
+from greenpool.balancing import EndpointHealth
 
 #: The values of ``pool`` and ``origin``.
 Labels = tuple[str, str]
+#: Those, and then ``endpoint`` and ``state``.
+EndpointLabels = tuple[str, str, str, str]
 
-#: Stands for every name or origin beyond the limits.
+#: Stands for every name, origin or endpoint beyond the limits.
 OTHER = "(other)"
 MAX_NAMES = 100
 MAX_LENGTH = 200
+#: How many of an origin's endpoints are named at one time.
+MAX_ENDPOINTS = 50
 
 _before_query = re.compile(r"[^?#]*")
 
@@ -59,6 +66,17 @@ class LabelLimits:
             file.seek(0)
             whole_lines = file.readall().split(b"\n")[:-1]
         return [(claim[0], claim[1]) for claim in map(json.loads, whole_lines)]
+
+
+def count_endpoints(labels: Labels, endpoints: list[EndpointHealth]) -> Counter[EndpointLabels]:
+    """Count endpoints by address and state. If not all can be named, the unhealthy ones are."""
+    named: set[str] = set()
+    counts: Counter[EndpointLabels] = Counter()
+    for one in sorted(endpoints, key=lambda one: (one.state == "healthy", one.address)):
+        if len(named) < MAX_ENDPOINTS:
+            named.add(one.address)
+        counts[(*labels, _fit(one.address) if one.address in named else OTHER, one.state)] += 1
+    return counts
 
 
 def _fit(text: str) -> str:

@@ -31,6 +31,10 @@ class PoolMetrics:
             meter.create_observable_up_down_counter(
                 f"greenpool.{name}", [partial(self._observe, name)], description=text
             )
+        name, text = catalog.ENDPOINTS
+        meter.create_observable_up_down_counter(
+            f"greenpool.{name}", [self._observe_endpoints], description=text
+        )
 
     def __call__(self, event: Event) -> None:
         self._bookkeeper.record(event)
@@ -39,6 +43,12 @@ class PoolMetrics:
         return [
             Observation(figures[name], _attributes(labels))
             for labels, figures in self._bookkeeper.gauges().items()
+        ]
+
+    def _observe_endpoints(self, options: CallbackOptions) -> list[Observation]:
+        return [
+            Observation(count, dict(zip(catalog.ENDPOINT_LABELS, labels, strict=True)))
+            for labels, count in self._bookkeeper.endpoints().items()
         ]
 
 

@@ -16,6 +16,7 @@ from greenpool.core.options import check_count
 from greenpool.forking import on_fork
 from greenpool.integrations._metrics.bookkeeper import Bookkeeper
 from greenpool.integrations.prometheus import workers
+from greenpool.integrations.prometheus.endpoints import EndpointGauge
 from greenpool.integrations.prometheus.instruments import PrometheusInstruments
 
 #: Seconds between readings of the gauges. They cannot follow events: a stuck pool has none.
@@ -41,6 +42,7 @@ class PoolMetrics:
         self._directory = directory = workers.shared_directory()
         try:
             self._instruments = PrometheusInstruments(registry)
+            self._endpoints = EndpointGauge(registry, in_files=directory is not None)
         except ValueError as error:
             raise ValueError(
                 "this registry has greenpool's metrics already: let all pools share one PoolMetrics"
@@ -80,6 +82,7 @@ class PoolMetrics:
         for labels, figures in self._bookkeeper.gauges().items():
             for name, gauge in self._instruments.gauges.items():
                 gauge.labels(*labels).set(figures[name])
+        self._endpoints.show(self._bookkeeper.endpoints())
 
     def _ring(self) -> None:
         # Of several alarms, only the one that was set last carries on.

@@ -16,6 +16,7 @@ from prometheus_client import (
     values,
 )
 
+from greenpool.integrations.prometheus.endpoints import drop_ended_series
 from greenpool.wire.private.prometheus_client import GAUGE_FILE, MULTIPROCESS
 
 VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -42,7 +43,9 @@ def registry_of_all(directory: Path, own: CollectorRegistry) -> CollectorRegistr
     # These describe one process, and would jump about as different workers answered.
     for metric in (*PROCESS_COLLECTOR.collect(), *GC_COLLECTOR.collect()):
         metrics.pop(metric.name, None)
-    metrics.update((metric.name, metric) for metric in summed)
+    for metric in summed:
+        drop_ended_series(metric)
+        metrics[metric.name] = metric
     registry = CollectorRegistry(auto_describe=True)
     registry.register(_Collected(metrics.values()))
     return registry
