@@ -60,7 +60,9 @@ def connect_and_close(pool):
 def on_mocks():
     peers = {"SQLAlchemy QueuePool": connect_and_close(queue_pool())}
     with URIPool(URI, MockMaker()) as pool:
-        yield compare("Borrow and restore, mock", borrow_and_restore(pool), peers, target=4)
+        yield compare(
+            "Borrow and restore, mock", borrow_and_restore(pool), peers, target=3.5, headline=True
+        )
 
         def with_block():
             for _ in range(total := scaled(LOANS)):

@@ -1,4 +1,4 @@
-"""The greenlets that connect, their timeouts, and the leak set."""
+"""The greenlet that runs one connect, and its timeout."""
 
 from __future__ import annotations
 
@@ -40,16 +40,17 @@ class Connect:
         run: Callable[[Attempt], None],
         time_out: Callable[[Attempt], None],
     ) -> None:
-        self.attempt = attempt
+        self._attempt = attempt
         self._grace = grace
         self._run = run
         self._time_out = time_out
         self._time_left = attempt.limit
         self._alarm = Alarm(attempt.hub, self._end_step)
         self._greenlet: Any = None
+        self._start() if attempt.hub is gevent.get_hub() else post(attempt.hub, self._start)
 
-    def start(self) -> None:
-        attempt = self.attempt
+    def _start(self) -> None:
+        attempt = self._attempt
         self._greenlet = _ConnectGreenlet(self._main)
         if attempt.waiter is not None:
             self._greenlet.gr_context = attempt.waiter.context.copy()
@@ -60,11 +61,11 @@ class Connect:
 
     def kill(self) -> None:
         """Safe from any thread."""
-        post(self.attempt.hub, lambda: self._greenlet and self._greenlet.kill(block=False))
+        post(self._attempt.hub, lambda: self._greenlet and self._greenlet.kill(block=False))
 
     def _main(self) -> None:
         try:
-            self._run(self.attempt)
+            self._run(self._attempt)
         finally:
             self._alarm.cancel()
             self._greenlet = None
@@ -75,12 +76,12 @@ class Connect:
 
     def _end_step(self) -> None:
         if self._time_left <= 0:
-            self._greenlet.throw(gevent.Timeout(self.attempt.limit + self._grace))
+            self._greenlet.throw(gevent.Timeout(self._attempt.limit + self._grace))
             return
         took = monotonic() - self._step_began
         if took > min(self._time_left, STEP) + STALL:
             # It counts for something, so that even a loop that is always behind times out.
-            took = min(self.attempt.limit, STEP) / 2
+            took = min(self._attempt.limit, STEP) / 2
         elif self._greenlet in awaiting_dns and took > 0.01:
             took *= DNS_WEIGHT
         self._time_left -= took
@@ -88,32 +89,4 @@ class Connect:
             self._begin_step()
         else:
             self._alarm.ring_within(self._grace)
-            self._time_out(self.attempt)
-
-
-class Connects:
-    """The connects that are running. Those that have timed out are the leak set."""
-
-    def __init__(self) -> None:
-        self.running: dict[Attempt, Connect] = {}
-        #: Oldest first. They hold no slots, and what they make is closed and never lent.
-        self.leak_set: dict[Attempt, None] = {}
-
-    def start(self, connect: Connect) -> None:
-        self.running[connect.attempt] = connect
-        hub = connect.attempt.hub
-        connect.start() if hub is gevent.get_hub() else post(hub, connect.start)
-
-    def mark_late(self, attempt: Attempt, limit: float) -> None:
-        """Let a timed-out connect run on, killing the oldest if there are over ``limit``."""
-        self.leak_set[attempt] = None
-        while len(self.leak_set) > limit:
-            self.kill(next(iter(self.leak_set)))
-
-    def kill(self, attempt: Attempt) -> None:
-        if connect := self.forget(attempt):
-            connect.kill()
-
-    def forget(self, attempt: Attempt) -> Connect | None:
-        self.leak_set.pop(attempt, None)
-        return self.running.pop(attempt, None)
+            self._time_out(self._attempt)

@@ -2,44 +2,37 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import takewhile
 from time import monotonic
 from typing import Any, Generic
 from weakref import ref
 
-import gevent
-from gevent import get_hub
+from gevent import get_hub, getcurrent
 
 from greenpool.balancing.endpoint import EndpointHealth
-from greenpool.balancing.routing import Routing, current_route
+from greenpool.balancing.routing import Routing
 from greenpool.core import describe, hooks, upkeep
-from greenpool.core.connect_policy import Attempt, ConnectPolicy
-from greenpool.core.connection import Connection, ConnectionMaker, RawT, descriptor_of
-from greenpool.core.connects import Connect, Connects
+from greenpool.core.connection import ConnectionMaker, RawT, descriptor_of
+from greenpool.core.connector import Connector
 from greenpool.core.descriptors import descriptors
-from greenpool.core.errors import ConnectError, ConnectTimeout, PoolClosed, PoolError
-from greenpool.core.hubs import call_soon, has_ended, lock, log_soon, post, spawn, weakly
+from greenpool.core.dispatcher import Dispatcher
+from greenpool.core.errors import PoolClosed
+from greenpool.core.hubs import has_ended, lock, post, spawn, weakly
 from greenpool.core.inventory import Inventory
 from greenpool.core.loans import SUSPICIOUS_WAIT, Loans, Stray
 from greenpool.core.options import Options
-from greenpool.core.reporter import Reporter, connect_log
+from greenpool.core.reporter import Reporter
 from greenpool.core.schedule import Schedule
 from greenpool.core.slots import Slots
 from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.stats import Figures, Stats, add_up
-from greenpool.core.threads import ThreadEnded, thread_of
+from greenpool.core.threads import thread_of
 from greenpool.core.token import Loan
-from greenpool.core.waiters import Waiter, WaitQueue
+from greenpool.core.waiters import WaitQueue
 from greenpool.forking import sever
 
-#: Dead connections are skipped in silence, unless this many connects in a row gave nothing.
-DEAD_ARRIVALS = 5
-#: How far a waiter may be overtaken, before a connection that cannot move is reopened for it.
-MAX_OVERTAKING = 0.1
 #: A hub that is this late with a timeout of its own has stopped running.
 STOPPED = 0.5
 
@@ -75,18 +68,18 @@ class Coordinator(Generic[RawT]):
         self.pressed = False
         #: Callers of ``warm`` who are waiting. What each is granted will be a spare after all.
         self.warmers = 0
-        self.reporter = Reporter(uri, origin, options, self, totals)
-        self.routing: Routing[ConnectionState[RawT]] = Routing(
-            self.reporter, options.load_test, weakly(self._tick)
+        self._tick_weakly = tick = weakly(self._tick)
+        self.reporter = reporter = Reporter(uri, origin, options, self, totals)
+        self.routing: Routing[ConnectionState[RawT]] = Routing(reporter, options.load_test, tick)
+        self.inventory: Inventory[RawT] = Inventory(
+            options, self.routing, reporter.warn_of, weakly(self._note_drop)
         )
-        self.inventory: Inventory[RawT] = Inventory(options, self.routing, self.reporter.warn_of)
-        self.loans: Loans[RawT] = Loans(weakly(self._note_drop))
+        self.loans: Loans[RawT] = Loans(self.inventory.loans)
         self.queue = WaitQueue(strict=options.load_test)
         self.slots = Slots(options.max_size)
-        self.policy = ConnectPolicy(options.connect_timeout, getattr(maker, "multiplexed", False))
-        self.connects = Connects()
-        self.schedule = Schedule(options, weakly(self._tick), weakly(self._stir))
-        self._loan_ended_at = -math.inf
+        self.dispatcher = Dispatcher(self.queue, self.inventory, self.loans, self.slots, reporter)
+        self.connector = Connector(uri, maker, options, self.dispatcher, self.routing)
+        self.schedule = Schedule(options, tick)
         #: For each hub, how many greenlets have been asked to ``_tidy`` there and have yet to run.
         self._tidiers: dict[object, int] = {}
 
@@ -102,9 +95,9 @@ class Coordinator(Generic[RawT]):
         return {
             "size": len(inventory.open),
             "idle": len(inventory.idle) + len(inventory.pinging),
-            "borrowed": len(self.loans.out) - len(self.loans.granted),
+            "borrowed": len(self.inventory.loans) - len(self.loans.granted),
             "waiting": self.queue.count,
-            "connecting": len(self.policy.attempts),
+            "connecting": len(self.connector.policy.attempts),
             "borrows": self.loans.count,
         }
 
@@ -129,7 +122,7 @@ class Coordinator(Generic[RawT]):
                 *map(str, self.endpoints()),
                 *describe.connection_lines(self.inventory.open, self.loans),
                 *describe.waiting_lines(
-                    self.policy.attempts, self.queue, len(self.connects.leak_set)
+                    self.connector.policy.attempts, self.queue, len(self.connector.leak_set)
                 ),
                 *describe.likely_causes(None, self.reporter.last_connect_error),
             ]
@@ -139,115 +132,35 @@ class Coordinator(Generic[RawT]):
 
     def settle(self, now: float) -> None:
         """Serve whoever can be served, start the connects that are needed, and close the rest."""
-        inventory, slots = self.inventory, self.slots
+        inventory, queue, slots = self.inventory, self.queue, self.slots
         if self.inherited:
             return
         for state, reason in self.routing.take_decisions():
             inventory.retire(state, Reason(reason), now)
-        if slots.free < 0:
-            self.shrink(now)
-        self._serve(now)
-        may_need_more = self.queue.count or self.options.min_idle or self.routing.wants_connect
+        self.dispatcher.serve(now)
+        may_need_more = queue.count or self.options.min_idle or self.routing.wants_connect
         if slots.free > 0 and not self.closed and may_need_more:
-            self._start_connects(now)
+            due = self.connector.start(self, self._spares_wanted(), now)
+            if due < math.inf:
+                self.schedule.tick_by(self._running_hub(), due, now)
         if inventory.retired or self.loans.strays:
             self._call_tidiers()
-        self.pressed = self.queue.count > 0 or slots.free < 0
+        self.pressed = queue.count > 0 or slots.free < 0
 
-    def shrink(self, now: float) -> None:
-        if self.slots.free < 0:
-            upkeep.shrink(self.inventory, self.slots.size - len(self.policy.attempts), now)
-
-    def note_loan_ended(self, held: float, cut_short: bool, now: float) -> None:
-        self._loan_ended_at = now
-        if self.queue.forecast is not None:
-            self.queue.forecast.note_loan(held, cut_short)
-
-    def note_departure(self, since: float, deadline: float, now: float) -> None:
-        """Learn from a caller who gave up, unless that was at the deadline that it gave."""
-        if self.queue.forecast is not None and now < deadline - 0.002:
-            self.queue.forecast.note_departure(now - since, now)
+    def adopt(self, state: ConnectionState[RawT], seconds: float, now: float) -> None:
+        """Take in a new connection, which took ``seconds`` to make."""
+        state.connection._on_change = partial(_note_change, ref(self), ref(state))
+        self.inventory.add(state)
+        if not state.connection.deferred:
+            self.reporter.connected(state, seconds)
+            descriptors.note_connect(self, descriptor_of(state.connection))
 
     def prospects(self) -> float:
         """Return how many waiters can be served without any loan ending."""
-        spare = max(self.slots.free, 0) + len(self.policy.attempts) + len(self.slots.due)
+        policy = self.connector.policy
+        spare = max(self.slots.free, 0) + len(policy.attempts) + len(self.slots.due)
         spare += len(self.inventory.idle) + len(self.inventory.retired)
-        return spare and spare * self.policy.capacity
-
-    def _serve(self, now: float) -> None:
-        queue, inventory = self.queue, self.inventory
-        while queue.count and (inventory.idle or inventory.sharing):
-            if self._grant(queue.choose(now, self._report_passed_over), now):
-                continue
-            # It wants a new connection, or is on a thread that these cannot move to.
-            other = queue.first_to_accept(list(inventory.available()), now)
-            if not self._make_room(other, now):
-                if other is None:
-                    return
-                self._grant(other, now)
-
-    def _grant(self, waiter: Waiter, now: float) -> bool:
-        wanted = partial(waiter.accepts, now=now) if waiter.is_particular else None
-        state = self.inventory.take(waiter.hub, now, wanted)
-        if state is not None:
-            loan = self.loans.begin(state, waiter.greenlet, now)
-            self.loans.granted.add(loan.watch)
-            self._answer(waiter, loan)
-        return state is not None
-
-    def _answer(self, waiter: Waiter, outcome: Loan | PoolError | None) -> None:
-        self.queue.leave(waiter)
-        waiter.outcome = outcome
-        if waiter.wakeup is not None:
-            call_soon(waiter.hub, waiter.wakeup.switch, None)
-
-    def _make_room(self, rival: Waiter | None, now: float) -> bool:
-        """Retire a connection for a waiter who needs its slot, unless ``rival`` should have it."""
-        needy, inventory = self.queue.next_to_connect, self.inventory
-        if needy is None or self.slots.free > 0 or self.slots.due or inventory.retired:
-            return False
-        for state in (*inventory.idle, *inventory.sharing):
-            if not needy.accepts(state, now):
-                at_once = not state.borrowers and (rival is None or needy.fresh)
-                if (rival.since if rival else now) - needy.since < MAX_OVERTAKING * (not at_once):
-                    return False
-                reason = Reason.FRESH_WANTED if state.can_serve(needy.hub) else Reason.OTHER_THREAD
-                inventory.retire(state, reason, now)
-                return True
-        return False
-
-    def _report_passed_over(self, waiter: Waiter) -> None:
-        self.reporter.emit("passed_over", monotonic() - waiter.since)
-
-    # Connecting.
-
-    def _start_connects(self, now: float) -> None:
-        queue, policy = self.queue, self.policy
-        while self.slots.free > 0:
-            policy.pause_after(self.inventory.wasted_at)
-            to_balance = self.routing.next_connect(queue.count, now)
-            when = policy.next_connect(now, queue, self._spares_wanted(), to_balance)
-            # A waiter's hub is running, and no other is sure to be.
-            waiter = queue.next_to_connect or (queue.oldest if queue.count else None)
-            hub = waiter.hub if waiter else get_hub()
-            if when > now:
-                if when < math.inf:
-                    self.schedule.tick_by(hub, when, now)
-                return
-            limit = waiter.connect_timeout if waiter else self.options.connect_timeout
-            route = self.routing.begin_connect(waiter.avoid if waiter else None, now)
-            attempt = Attempt(hub, now, limit, waiter, queue.last_ticket, route)
-            self.slots.take(attempt)
-            policy.begin(attempt)
-            if getattr(self.maker, "deferred", False):
-                self._try_to_connect(attempt)
-                now = monotonic()
-                continue
-            if waiter is not None:
-                queue.connect_began(waiter, now)
-            connect = Connect(attempt, self.options.connect_grace, self._connect, self._time_out)
-            self.connects.start(connect)
-        self._serve(now)  # with no slot left, a waiter may need one made free
+        return spare and spare * policy.capacity
 
     def _spares_wanted(self) -> int:
         if not self.options.min_idle or get_hub() not in self.schedule.alarms:
@@ -255,122 +168,9 @@ class Coordinator(Generic[RawT]):
         ready = len(self.inventory.idle) + len(self.inventory.pinging) + self.warmers
         return max(self.options.min_idle - ready, 0)
 
-    def _connect(self, attempt: Attempt) -> None:
-        """The body of a connect's greenlet. Yields."""
-        try:
-            if not self.inherited:
-                attempt.ticket = self.queue.last_ticket
-                current_route.set(attempt.route)
-                self._try_to_connect(attempt)
-        finally:
-            with lock:
-                self.connects.forget(attempt)
-                self.settle(monotonic())
-
-    def _try_to_connect(self, attempt: Attempt) -> None:
-        connection = None
-        try:
-            connection = hooks.make_connection(self.maker, self.uri)
-            capacity = hooks.first_capacity(connection)
-        except (KeyboardInterrupt, SystemExit, ThreadEnded):
-            with lock:  # these say nothing about the server
-                self._cancel(attempt, monotonic())
-            raise
-        except BaseException as error:
-            if connection is not None:
-                self._close_unpooled(connection, "unusable on arrival")
-            with lock:
-                self._fail(attempt, error, monotonic())
-        else:
-            with lock:
-                if attempt in self.policy.attempts:
-                    self._adopt(attempt, connection, capacity, monotonic())
-                elif not self.inherited:
-                    spawn(self._do, self._close_late, connection, attempt)
-
-    def _adopt(
-        self, attempt: Attempt, connection: Connection[RawT], capacity: int, now: float
-    ) -> None:
-        state = ConnectionState(connection, attempt.hub, now, self.options.max_lifetime)
-        connection._on_change = partial(weakly(self._note_change), ref(state))
-        self.slots.transfer(attempt, state)
-        self._end_attempt(attempt)
-        self.policy.note_success(capacity)
-        self.inventory.add(state)
-        self.routing.note_connection(attempt.route, state, state.peer, now)
-        if not connection.deferred:
-            self.note_connected(state, now - attempt.started, descriptor_of(connection))
-        if attempt.unwanted is not None:
-            self.inventory.retire(state, attempt.unwanted, now)
-        self.shrink(now)
-        self._serve(now)
-
-    def note_connected(self, state: Any, seconds: float, descriptor: int | None) -> None:
-        self.reporter.emit("connected", seconds, peer=state.peer)
-        log_soon(connect_log, logging.DEBUG, "%s: connected: %r", self.reporter.label, state)
-        descriptors.note_connect(self, descriptor)
-
-    def _time_out(self, attempt: Attempt) -> None:
-        with lock:
-            if attempt in self.policy.attempts:
-                self.connects.mark_late(attempt, self.slots.size)
-                self._fail(attempt, None, monotonic())
-                self.settle(monotonic())
-
-    def _fail(self, attempt: Attempt, error: BaseException | None, now: float) -> None:
-        """Count a connect as failed. Without an ``error``, it timed out."""
-        policy, reporter = self.policy, self.reporter
-        if attempt not in policy.attempts:
-            return
-        self._end_attempt(attempt)
-        timed_out = error is None
-        text = f"timed out after {attempt.limit:g} s" if error is None else reporter.in_words(error)
-        peer = attempt.route.address
-        text += f" (at {peer})" if peer else ""
-        reporter.connect_failed(text, now - attempt.started, timed_out, peer)
-        if self.routing.note_failure(attempt.route, now):
-            return  # another endpoint is tried at once
-        level = logging.DEBUG if policy.failures else logging.WARNING
-        log_soon(connect_log, level, "%s: could not connect: %s", reporter.label, text)
-        policy.note_failure(attempt, now, timed_out)
-        hushed = isinstance(error, hooks.DeadOnArrival) and policy.failures < DEAD_ARRIVALS
-        if policy.is_last_of_its_wave(attempt) and not hushed:
-            self._report_failure(attempt, error, now)
-
-    def _report_failure(self, attempt: Attempt, error: BaseException | None, now: float) -> None:
-        """Fail those who were waiting for this connect, and whom no loan's end will serve soon."""
-        live = [s for s in self.inventory.open if not s.expired and hooks.has_room(s, 0)]
-        kind, outlook = ConnectTimeout if error is None else ConnectError, self.outlook()
-        for waiter in list(takewhile(lambda waiter: waiter.ticket <= attempt.ticket, self.queue)):
-            if error is None and waiter.connect_timeout > attempt.limit:
-                continue
-            quiet_for = now - max(waiter.since, self._loan_ended_at)
-            if self.policy.can_wait_on(quiet_for) and any(map(waiter.could_use, live)):
-                # Its impatience must not cut short the connects of those behind it.
-                waiter.connect_timeout = max(waiter.connect_timeout, self.options.connect_timeout)
-                continue
-            waited = f"{now - waiter.since:.3f} s"
-            failure = kind(f"{self.reporter.label}: could not connect after {waited} {outlook}")
-            failure.__cause__ = error
-            self._answer(waiter, failure)
-
-    def _cancel(self, attempt: Attempt, now: float) -> None:
-        if attempt in self.policy.attempts:
-            self._end_attempt(attempt)
-            self.policy.pause_after(now)
-
-    def _end_attempt(self, attempt: Attempt) -> None:
-        self.policy.end(attempt)
-        self.routing.end_connect(attempt.route)
-        self.slots.release(attempt)
-        if attempt.waiter is not None:
-            self.queue.connect_ended(attempt.waiter)
-
-    def _close_late(self, connection: Connection[RawT], attempt: Attempt) -> None:
-        try:
-            self._close_unpooled(connection, "late")
-        finally:
-            self.reporter.emit("late_closed", monotonic() - attempt.started)
+    def _running_hub(self) -> Any:
+        """A waiter's hub is running, and no other is sure to be."""
+        return next(iter(self.queue.hubs)) if self.queue.count else get_hub()
 
     # Closing connections, and ending the loans that their holders could not end.
 
@@ -391,7 +191,7 @@ class Coordinator(Generic[RawT]):
     def close_claimed(self, state: ConnectionState[RawT]) -> None:
         """Close it, and only then free its slot. May yield."""
         try:
-            self._close_unpooled(state.connection, state.reason)
+            hooks.close(state.connection, state.reason, self.options.connect_timeout, self.reporter)
         finally:
             with lock:
                 self.slots.release(state)
@@ -418,28 +218,26 @@ class Coordinator(Generic[RawT]):
         self.loans.strays.append(stray)
         with lock:
             for hub in list(self.queue.hubs)[:1] or list(self.schedule.alarms):
-                post(hub, weakly(self._tick))
+                post(hub, self._tick_weakly)
 
     def _note_drop(self, watch: ref[Loan]) -> None:
-        if watch in self.loans.out:
+        if watch in self.inventory.loans:
             self.put_off(Stray(watch))
 
     def _reclaim(self, watch: ref[Loan], now: float) -> None:
         """Free a dropped token's slot, but close nothing: its raw object may still be in use."""
-        if (state := self.loans.write_off(watch)) is None:
+        if (state := self.inventory.write_off(watch, now)) is None:
             return
         self.reporter.emit("reclaimed", 0.0)
         self.reporter.warn("a token was dropped without being restored; its slot was reclaimed")
-        if not state.multiplexed:
-            self.inventory.retire(state, Reason.TOKEN_DROPPED, now)
-        self.inventory.release(state, now)
+        self.loans.granted.pop(watch, None)
         if not state.multiplexed and self.claim(state, now, to_close=False):
             self.slots.release(state)
         self.settle(now)
 
     def _call_tidiers(self) -> None:
         """Each piece of work gets a greenlet, but goes to whichever runs first on any thread."""
-        hub = self.queue.oldest.hub if self.queue.count else get_hub()
+        hub = self._running_hub()
         work = len(self.inventory.retired) + len(self.loans.strays)
         for _ in range(work - self._tidiers.get(hub, 0)):
             self._tidiers[hub] = self._tidiers.get(hub, 0) + 1
@@ -449,17 +247,7 @@ class Coordinator(Generic[RawT]):
         with lock:
             if (left := self._tidiers.pop(get_hub(), 0) - 1) > 0:
                 self._tidiers[get_hub()] = left
-        self._do(self.tidy_one)
-
-    def _do(self, chore: Callable[..., object], *args: object) -> None:
-        try:
-            chore(*args)
-        except gevent.Timeout as error:  # with no caller here, it can only be a hook's own
-            self.reporter.warn_of("a hook timed out", error)
-
-    def _close_unpooled(self, connection: Connection[RawT], reason: str | None) -> None:
-        if not self.inherited:
-            hooks.close(connection, reason, self.options.connect_timeout, self.reporter)
+        hooks.unattended(self.reporter, self.tidy_one)
 
     def idle_to_spare(self, urgent: bool) -> Iterable[ConnectionState[RawT]]:
         idle = self.inventory.idle
@@ -496,11 +284,6 @@ class Coordinator(Generic[RawT]):
             self._tell_group()
         del ended
 
-    def search_for_dropped_tokens(self, about_to_fail: bool) -> None:
-        with lock:
-            waiting = {id(waiter.greenlet) for waiter in self.queue}
-        self.loans.search(monotonic(), waiting, about_to_fail)
-
     def _tick(self) -> None:
         schedule, queue = self.schedule, self.queue
         with lock:
@@ -510,17 +293,16 @@ class Coordinator(Generic[RawT]):
                 schedule.tick_by(get_hub(), schedule.next_round, now)
                 return
             # Only a timer can look, because then this thread is not halfway through anything.
-            self.inventory.repair(self.loans.out.values(), now)
+            self.inventory.repair(now)
             ended = self._make_round(now)
-            waited = queue.count and now - queue.oldest.since >= SUSPICIOUS_WAIT
-            about_to_fail = bool(waited) and queue.oldest.until - now < 2 * schedule.period
+            if not queue.count or now - queue.oldest.since < SUSPICIOUS_WAIT:
+                return
+            about_to_fail = queue.oldest.until - now < 2 * schedule.period
+            waiting = {id(waiter.greenlet) for waiter in queue}
+            self.loans.drop_those_of_failed_holders()
+            self.settle(now)
         del ended
-        if waited:
-            self.search_for_dropped_tokens(about_to_fail)
-
-    def _stir(self) -> None:
-        with lock:
-            self.schedule.stay_awake(monotonic())
+        self.loans.search(now, waiting, about_to_fail)
 
     def _make_round(self, now: float) -> list[object]:
         """Return what the caller must keep until it has let go of the lock."""
@@ -530,8 +312,6 @@ class Coordinator(Generic[RawT]):
         self.schedule.begin_round()
         self.reporter.count("borrows", borrows := self.loans.take_count())
         ended = self.loans.review(now, self.options, self.reporter)
-        if self.queue.count and now - self.queue.oldest.since >= SUSPICIOUS_WAIT:
-            self.loans.drop_those_of_failed_holders()
         self._take_back_slots(hub, now)
         if borrows and not self.closed:
             self.routing.review(self.slots.free <= 0, now)
@@ -546,7 +326,7 @@ class Coordinator(Generic[RawT]):
                 spawn(self._ping, state)
         self.settle(now)
         unsettled = len(inventory.open) > len(inventory.idle) or self.slots.due
-        if borrows or self.queue.count or self.connects.running or unsettled:
+        if borrows or self.queue.count or self.connector.running or unsettled:
             self.schedule.stay_awake(now)
         elif hub in self.schedule.alarms:
             self.schedule.go_dormant([state.connection for state in inventory.idle], due, now)
@@ -558,9 +338,9 @@ class Coordinator(Generic[RawT]):
     def _take_back_slots(self, hub: object, now: float) -> None:
         """Enforce the timeouts of other hubs that have stopped running."""
         self.slots.release_overdue(now - STOPPED, hub)
-        for attempt in list(self.policy.attempts):
+        for attempt in list(self.connector.policy.attempts):
             if attempt.hub is not hub and now > attempt.started + attempt.limit + STOPPED:
-                self._time_out(attempt)
+                self.connector.time_out(self, attempt)
 
     def _ping(self, state: ConnectionState[RawT]) -> None:
         """Yields."""
@@ -579,12 +359,7 @@ class Coordinator(Generic[RawT]):
             self.inventory.end_ping(state, now)
             self.settle(now)
 
-    def _note_change(self, reference: ref[ConnectionState[RawT]]) -> None:
-        """What ``Connection.changed`` calls, from any thread."""
-        if (state := reference()) is not None:
-            post(state.hub, weakly(self._inspect), reference)
-
-    def _inspect(self, reference: ref[ConnectionState[RawT]]) -> None:
+    def inspect(self, reference: ref[ConnectionState[RawT]]) -> None:
         with lock:
             if (state := reference()) is not None and state in self.inventory.open:
                 upkeep.inspect(self.inventory, state, get_hub(), now := monotonic())
@@ -599,11 +374,12 @@ class Coordinator(Generic[RawT]):
     def retire_all(self, reason: Reason) -> None:
         """Stop lending all that is open or connecting."""
         with lock:
-            for attempt in self.policy.attempts:
+            for attempt in self.connector.policy.attempts:
                 attempt.unwanted = reason
             self.inventory.retire_all(reason, monotonic())
             for waiter in list(self.queue) if self.closed else ():
-                self._answer(waiter, PoolClosed(f"{self.reporter.label}: the pool was closed"))
+                error = PoolClosed(f"{self.reporter.label}: the pool was closed")
+                self.dispatcher.answer(waiter, error)
         self.review()
 
     def resize(self, options: Options) -> None:
@@ -627,7 +403,7 @@ class Coordinator(Generic[RawT]):
             waiters = [waiter for waiter in self.queue if waiter.hub is hub]
             if not for_good and hub is get_hub() and (thread := thread_of(hub)):
                 for greenlet in {*(w.greenlet for w in waiters), *self.loans.holders_on(hub)}:
-                    if greenlet is not gevent.getcurrent():
+                    if greenlet is not getcurrent():
                         thread.stop(greenlet)
             for waiter in waiters:
                 self.queue.leave(waiter)
@@ -642,9 +418,8 @@ class Coordinator(Generic[RawT]):
 
     def _forget_hub(self, hub: object, now: float) -> None:
         self.loans.disown(hub)
-        for attempt in [attempt for attempt in self.connects.running if attempt.hub is hub]:
-            self.connects.forget(attempt)
-            self._cancel(attempt, now)
+        for attempt in [attempt for attempt in self.connector.running if attempt.hub is hub]:
+            self.connector.abandon(attempt, now)
         for state in [state for state in self.inventory.pinging if state.hub is hub]:
             self._end_ping(state, False, now)
         self._tidiers.pop(hub, None)
@@ -657,17 +432,18 @@ class Coordinator(Generic[RawT]):
         for holder in (*self.inventory.open, *self.slots.due):
             if isinstance(holder, ConnectionState):
                 sever(descriptor_of(holder.connection))
-        self.inventory.retire_all(Reason.INHERITED, monotonic())
-        self.loans.disown()
+        states = self.inventory.clear(now := monotonic())
+        self.loans.inherit()
+        self.connector.inherit(now)
         for waiter in list(self.queue):
-            self._answer(waiter, None)  # it starts again, in the child's own pool
-        for attempt in list(self.connects.running):
-            self.connects.kill(attempt)
-            self._cancel(attempt, 0.0)
+            self.dispatcher.answer(waiter, None)  # it starts again, in the child's own pool
         # Until gevent has reset it, the event loop is still the parent's.
         hub = get_hub()
         hub.loop.run_callback(self.schedule.leave, hub)
-        hub.loop.run_callback(list, self.inventory.open)  # which keeps them alive until then
-        self.inventory = Inventory(self.options, self.routing, self.reporter.warn_of)
-        self.loans = Loans(weakly(self._note_drop))
-        self.slots = Slots(self.slots.size)
+        hub.loop.run_callback(len, states)  # which keeps them alive until then
+
+
+def _note_change(pool: ref[Coordinator[Any]], reference: ref[ConnectionState[Any]]) -> None:
+    """What ``Connection.changed`` calls, from any thread. It keeps nothing of the pool alive."""
+    if (coordinator := pool()) and (state := reference()):
+        post(state.hub, weakly(coordinator.inspect), reference)

@@ -126,7 +126,9 @@ class PoolGroup(Generic[RawT]):
         if pool is None:
             return
         inner = pool._coordinator
-        busy = inner.schedule.awake_on is not None or inner.inventory.open or inner.policy.attempts
+        busy = (
+            inner.schedule.awake_on is not None or inner.inventory.open or inner.connector.running
+        )
         resized = pool.max_size not in (first_size, self.options.max_size)
         if not pool.closed and (busy or resized or inner.options.min_idle):
             self._active[key] = pool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -77,6 +78,14 @@ def ping(connection: Connection[Any], limit: float, reporter: Reporter) -> bool:
         return False
 
 
+def unattended(reporter: Reporter, chore: Callable[..., object], *args: object) -> None:
+    """Run a chore that calls hooks, with no caller to raise to. May yield."""
+    try:
+        chore(*args)
+    except gevent.Timeout as error:
+        reporter.warn_of("a hook timed out", error)
+
+
 def close(connection: Connection[Any], reason: object, limit: float, reporter: Reporter) -> None:
     """Close it within ``limit``, and log why. May yield."""
     address = address_of(connection) or "a connection"
@@ -87,6 +96,7 @@ def close(connection: Connection[Any], reason: object, limit: float, reporter: R
     except BaseException as error:
         if error is not timeout and not isinstance(error, Exception):
             raise
-        pool_log.warning("%s: close() failed: %s", reporter.label, reporter.in_words(error))
+        text = "it outlasted connect_timeout" if error is timeout else reporter.in_words(error)
+        pool_log.warning("%s: close() failed: %s", reporter.label, text)
     finally:
         pool_log.debug("%s: closed %s: %s", reporter.label, address, reason)

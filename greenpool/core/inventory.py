@@ -1,18 +1,20 @@
-"""Where each of a pool's connections is. It is told the time, and needs no gevent."""
+"""Where each connection is, and who has it. It is told the time, and needs no gevent."""
 
 from __future__ import annotations
 
 import math
 from bisect import insort
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Generic
+from weakref import ref
 
 from greenpool.balancing.routing import Routing
 from greenpool.core.connection import RawT
 from greenpool.core.options import Options
 from greenpool.core.state import MOVES, ConnectionState, Reason, State
+from greenpool.core.token import Loan
 
 _BORROW, _LAST_RESTORE = MOVES["borrow"], MOVES["last restore"]
 
@@ -34,6 +36,7 @@ class Inventory(Generic[RawT]):
         options: Options,
         routing: Routing[ConnectionState[RawT]],
         warn: Callable[[str, BaseException], None],
+        on_drop: Callable[[ref[Loan]], object],
     ) -> None:
         #: Every connection that is not ``CLOSED``.
         self.open: dict[ConnectionState[RawT], None] = {}
@@ -45,12 +48,16 @@ class Inventory(Generic[RawT]):
         self.pinging: dict[ConnectionState[RawT], None] = {}
         #: ``NOT_BORROWED_EXPIRED``, and so waiting to be closed.
         self.retired: dict[ConnectionState[RawT], None] = {}
+        #: The loans that are out, oldest first. Weak, so that a dropped token is noticed.
+        self.loans: dict[ref[Loan], ConnectionState[RawT]] = {}
         #: When a connection last failed before anyone had used it.
         self.wasted_at = -math.inf
         self._idle_timeout = options.idle_timeout
         self._min_idle = options.min_idle
         self._routing = routing
         self._warn = warn
+        self._on_drop = on_drop
+        self._spare_loans: list[Loan] = []
 
     def add(self, state: ConnectionState[RawT]) -> None:
         self.open[state] = None
@@ -61,13 +68,22 @@ class Inventory(Generic[RawT]):
         return chain(self.sharing, reversed(self.idle))
 
     def take(
-        self, hub: object, now: float, wanted: Callable[[ConnectionState[RawT]], bool] | None = None
-    ) -> ConnectionState[RawT] | None:
-        """Reserve room on the best ``wanted`` connection, for a borrower on ``hub``."""
+        self,
+        hub: object,
+        holder: object,
+        now: float,
+        wanted: Callable[[ConnectionState[RawT]], bool] | None = None,
+    ) -> Loan | None:
+        """Make a loan of the best ``wanted`` connection, to a borrower on ``hub``."""
         idle = self.idle
-        while self.sharing or idle:
-            state = next(iter(self.sharing)) if self.sharing else idle[-1]
-            if state.hub is not hub or wanted is not None or self._routing.balancer:
+        while True:
+            if self.sharing:
+                state = next(iter(self.sharing))
+            elif idle:
+                state = idle[-1]
+            else:
+                return None
+            if state.hub is not hub or wanted is not None or self._routing.balancer is not None:
                 if (found := self._find(hub, now, wanted)) is None:
                     return None
                 self.assign(state := found, hub)
@@ -82,21 +98,24 @@ class Inventory(Generic[RawT]):
                 if room <= 1:
                     del self.sharing[state]
                 if room >= 1:
-                    state.stage = _BORROW[state.stage]
-                    state.borrowers += 1
-                    return state
+                    break
             elif room < 1:
                 self.retire(state, Reason.DRAINING, now)
             elif now - state.idle_since > self._idle_timeout and len(idle) > self._min_idle:
                 self.retire(state, Reason.IDLE_TIMEOUT, now)
             else:
                 idle.pop() if idle[-1] is state else idle.remove(state)
-                state.stage = _BORROW[state.stage]
-                state.borrowers = 1
                 if room > 1:
                     self.share(state)
-                return state
-        return None
+                break
+        state.stage = _BORROW[state.stage]
+        state.borrowers += 1
+        loan = self._spare_loans.pop() if self._spare_loans else Loan(self._on_drop)
+        loan.state = state
+        loan.holder = holder
+        loan.since = now
+        self.loans[loan.watch] = state
+        return loan
 
     def _find(
         self, hub: object, now: float, wanted: Callable[[ConnectionState[RawT]], bool] | None
@@ -109,8 +128,12 @@ class Inventory(Generic[RawT]):
         chosen = balancer.choose(will_do, now, spread=wanted is None) if balancer else None
         return chosen or next(filter(will_do, self.available()), None)
 
-    def release(self, state: ConnectionState[RawT], now: float) -> None:
-        """Undo one ``take``."""
+    def release(self, state: ConnectionState[RawT], loan: Loan | None, now: float) -> None:
+        """Count one borrower less, and keep the record of its ``loan`` to use again."""
+        if loan is not None:
+            loan.state = loan.holder = None
+            del self.loans[loan.watch]
+            self._spare_loans.append(loan)
         if now >= state.expires_at:
             self.retire(state, Reason.MAX_LIFETIME, now)
         state.borrowers -= 1
@@ -125,6 +148,16 @@ class Inventory(Generic[RawT]):
             self.sharing.pop(state, None)
         state.idle_since = now
         self.idle.append(state)
+
+    def write_off(self, watch: ref[Loan], now: float) -> ConnectionState[RawT] | None:
+        """End a loan whose token will not come back. ``None``: it has ended already."""
+        if loan := watch():
+            loan.state = loan.holder = None
+        if (state := self.loans.pop(watch, None)) is not None:
+            if not state.multiplexed:
+                self.retire(state, Reason.TOKEN_DROPPED, now)
+            self.release(state, None, now)
+        return state
 
     def share(self, state: ConnectionState[RawT]) -> None:
         """Offer the room that is left on a borrowed connection, unless it is retired."""
@@ -148,7 +181,7 @@ class Inventory(Generic[RawT]):
         """Put it back where it was among the idle, since a ping is no use of it."""
         del self.pinging[state]
         idle_since, state.pinged_at = state.idle_since, now
-        self.release(state, now)
+        self.release(state, None, now)
         if state.reason is None:
             state.idle_since = idle_since
             insort(self.idle, self.idle.pop(), key=lambda state: state.idle_since)
@@ -187,17 +220,27 @@ class Inventory(Generic[RawT]):
         self._routing.forget(state)
         return True
 
-    def repair(self, lent: Iterable[ConnectionState[RawT]], now: float) -> None:
+    def clear(self, now: float) -> list[ConnectionState[RawT]]:
+        """In a forked child: forget every loan and connection, and return the connections."""
+        self.retire_all(Reason.INHERITED, now)
+        for watch in list(self.loans):
+            self.write_off(watch, now)
+        states = list(self.open)
+        for collection in (self.open, self.pinging, self.retired):
+            collection.clear()
+        return states
+
+    def repair(self, now: float) -> None:
         """Retire each connection whose record disagrees with the loans that are out.
 
         What a signal handler raises, as for Ctrl-C, can land between any two statements of a
         borrow or restore.
         """
-        holders = Counter(chain(lent, self.pinging))
+        holders = Counter(chain(self.loans.values(), self.pinging))
         for state in self.open.keys() - self.idle - self.retired.keys():
             if not 0 < state.borrowers == holders[state]:
                 state.stage = State.BORROWED_EXPIRED
                 state.reason = state.reason or Reason.INTERRUPTED.value
                 state.borrowers = holders[state] + 1
                 self.sharing.pop(state, None)
-                self.release(state, now)
+                self.release(state, None, now)

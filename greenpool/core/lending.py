@@ -34,6 +34,12 @@ from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.token import Loan, Token
 from greenpool.core.waiters import Waiter
 
+# Looking up a member of an enum costs a tenth of a warm loan.
+_IS_OPEN_FAILED, _LEND_FAILED = Reason.IS_OPEN_FAILED, Reason.LEND_FAILED
+_INTERRUPTED = Reason.INTERRUPTED
+# So does ``with lock``, or calling a method of a name that was imported.
+_lock = lock
+
 
 class Lending(Generic[RawT]):
     """The half of a ``URIPool`` that runs in the borrower's own greenlet."""
@@ -69,37 +75,40 @@ class Lending(Generic[RawT]):
         waiter = asked = None
         while True:
             pool = self._coordinator
-            with lock:
+            try:
+                _lock.acquire()
                 if pool.schedule.awake_on is not hub:
                     pool.wake(hub, now)
                 if avoid is not None and not pool.routing.can_avoid(avoid):
                     avoid = None
-                state = None if fresh or avoid else pool.inventory.take(hub, now)
-                if state is not None:
-                    loan = pool.loans.begin(state, getcurrent(), now)
-                    if pool.inventory.retired:
-                        pool.settle(now)
-            if state is None:
+                loan = None if fresh or avoid else pool.inventory.take(hub, getcurrent(), now)
+                if pool.inventory.retired:
+                    pool.settle(now)
+            finally:
+                try:
+                    _lock.release()
+                except RuntimeError:  # a signal cut short the wait for it
+                    pass
+            if loan is None:
                 waiter = waiter or self._new_waiter(now, timeout, deadline, connect_timeout, fresh)
-                waiter.avoid = avoid
-                if (grant := self._wait(pool, waiter)) is None:
+                waiter.avoid, asked = avoid, (waiter.since, waiter.deadline)
+                if (loan := self._wait(pool, waiter)) is None:
                     now = monotonic()
                     continue
-                loan, state = grant
-                asked = waiter.since, waiter.deadline
+            state: Any = loan.state
             connection = state.connection
             if (connection.ready and not state.moved) or self._prepare(pool, loan, state):
-                failed = Reason.IS_OPEN_FAILED
+                failed = _IS_OPEN_FAILED
                 try:
                     if connection.is_open():
-                        failed = Reason.LEND_FAILED
+                        failed = _LEND_FAILED
                         raw = connection.lend()
                         break
                     self._abort(pool, loan, Reason.DEAD)
                 except BaseException as error:
                     if not self._abort(pool, loan, failed, error):
                         raise
-                    if failed is Reason.LEND_FAILED:
+                    if failed is _LEND_FAILED:
                         label = pool.reporter.label
                         raise PoolError(f"{label}: the connection's lend() failed") from error
             now = monotonic()
@@ -111,7 +120,14 @@ class Lending(Generic[RawT]):
                     pool.settle(loan.since)
         if self._observed:
             self._observe(loan, loan.since - waiter.since if waiter else 0.0)
-        return Token(self, state, raw, loan, current_error(), asked)
+        token: Token[RawT] = Token()
+        token._pool = self
+        token._state = state
+        token._raw = raw
+        token._loan = loan
+        token._handling = current_error()
+        token._asked = asked
+        return token
 
     def restore(self, token: Token[RawT] | None) -> None:
         """End a loan. ``None`` and a token that was restored already are ignored. May yield.
@@ -159,9 +175,7 @@ class Lending(Generic[RawT]):
         connect_timeout = connect_timeout or options.connect_timeout
         return Waiter(getcurrent(), get_hub(), now, timeout, deadline, connect_timeout, fresh)
 
-    def _wait(
-        self, pool: Coordinator[RawT], waiter: Waiter
-    ) -> tuple[Loan, ConnectionState[RawT]] | None:
+    def _wait(self, pool: Coordinator[RawT], waiter: Waiter) -> Loan | None:
         """Yield until a loan is made to the caller. ``None``: try again."""
         if orphans.pools:
             orphans.close()
@@ -180,17 +194,15 @@ class Lending(Generic[RawT]):
                 _sleep(waiter, waiter.until - now)
         except BaseException:
             with lock:
-                pool.note_departure(waiter.since, waiter.deadline, monotonic())
+                pool.dispatcher.note_departure(waiter.since, waiter.deadline, monotonic())
                 self._withdraw(pool, waiter)
             raise
         with lock:
             outcome = waiter.outcome
-            if isinstance(outcome, Loan):
-                state = pool.loans.out.get(outcome.watch)
-                if state is not None and state.reason is None:
-                    pool.loans.granted.discard(outcome.watch)
-                    waiter.outcome, outcome.since = None, monotonic()
-                    return outcome, state
+            if isinstance(outcome, Loan) and outcome.state and outcome.state.reason is None:
+                del pool.loans.granted[outcome.watch]
+                waiter.outcome, outcome.since = None, monotonic()
+                return outcome
             self._withdraw(pool, waiter)
         if pool.inherited:
             waiter.ticket = 0  # it joins the child's queue as a newcomer
@@ -217,7 +229,7 @@ class Lending(Generic[RawT]):
         outcome, waiter.outcome = waiter.outcome, None
         pool.queue.leave(waiter)
         if isinstance(outcome, Loan):
-            pool.loans.granted.discard(outcome.watch)
+            pool.loans.granted.pop(outcome.watch, None)
             self._abort(pool, outcome, None)
         else:
             pool.settle(monotonic())
@@ -254,12 +266,12 @@ class Lending(Generic[RawT]):
         hook_failed = isinstance(error, (Exception, hooks.HookTimeout))
         with lock:
             now = monotonic()
-            if (state := pool.loans.finish(loan)) is not None:
+            if (state := loan.state) is not None:
                 if error is not None and reason is not None and hook_failed:
                     pool.inventory.fail(state, reason, error, now)
                 elif reason is not None:
                     pool.inventory.retire(state, Reason.INTERRUPTED if error else reason, now)
-                pool.inventory.release(state, now)
+                pool.inventory.release(state, loan, now)
             pool.settle(now)
         return hook_failed
 
@@ -275,7 +287,8 @@ class Lending(Generic[RawT]):
         pool = self._coordinator
         if error is None:
             token.connection.deferred = False
-            pool.note_connected(token.state, seconds, descriptor_of(token.connection) or 0)
+            pool.reporter.connected(token.state, seconds)
+            descriptors.note_connect(pool, descriptor_of(token.connection) or 0)
         elif descriptors.relieve(error, monotonic() - seconds):
             return True
         else:
@@ -302,12 +315,12 @@ class Lending(Generic[RawT]):
             return
         pool, state = self._coordinator, token._state
         now = monotonic()
-        held = now - loan.since
+        began = loan.since
         if self._observed:
-            pool.reporter.emit("restored", held)
+            pool.reporter.emit("restored", now - began)
         loan.in_hook = True
         loan.since = now
-        reason: Reason | None = Reason.INTERRUPTED
+        reason: Reason | None = _INTERRUPTED
         try:
             if pool.routing.balancer is not None:
                 outcome = hooks.outcome(state.connection, token._raw, error)
@@ -324,15 +337,20 @@ class Lending(Generic[RawT]):
         except (Exception, hooks.HookTimeout) as failure:
             pool.reporter.warn_of((reason := Reason.RESET_FAILED).value, failure)
         finally:
-            with lock:
-                must_close = False
-                if pool.loans.finish(loan) is None:
-                    pass  # it was written off, or the process has forked
+            try:
+                _lock.acquire()
+                if loan.state is None:  # it was written off, or the process has forked
+                    must_close = False
                 elif reason is None and state.reason is None and not pool.pressed:
-                    pool.inventory.release(state, now)
+                    pool.inventory.release(state, loan, now)
                     must_close = state.reason is not None and pool.claim(state, now)
                 else:
-                    must_close = self._release(pool, token, held, error, reason)
+                    must_close = self._release(token, loan, now - began, error, reason)
+            finally:
+                try:
+                    _lock.release()
+                except RuntimeError:
+                    pass
             del loan  # or a traceback could keep it alive when its next token is dropped
             # Closing here, and not in the background, frees the slot even if this thread never
             # runs its hub again.
@@ -341,23 +359,26 @@ class Lending(Generic[RawT]):
 
     def _release(
         self,
-        pool: Coordinator[RawT],
         token: Token[RawT],
+        loan: Loan,
         held: float,
         error: BaseException | None,
         reason: Reason | None,
     ) -> bool:
         """Finish a loan that others may care about. True: the caller must close its connection."""
-        state, now = token._state, monotonic()
+        pool, state, now = self._coordinator, token._state, monotonic()
         slow_close = (reason or state.reason) is not None and state.connection.slow_close
+        # A deadline may show as any error, or as none but for the work that was left running.
         timed_out = isinstance(error, TimeoutError) or not isinstance(error, Exception | None)
-        pool.note_loan_ended(held, timed_out or slow_close, now)
-        if token._asked and (timed_out or slow_close):
-            pool.note_departure(*token._asked, now)
+        cut_short = timed_out or slow_close or (error is not None and reason is not None)
+        pool.dispatcher.note_loan_ended(held, cut_short, now)
+        if cut_short and token._asked:
+            pool.dispatcher.note_departure(*token._asked, now)
         if reason is not None:
             pool.inventory.retire(state, reason, now)
-        pool.inventory.release(state, now)
-        pool.shrink(now)
+        pool.inventory.release(state, loan, now)
+        if pool.slots.free < 0:
+            pool.dispatcher.shrink(now)
         must_close = not slow_close and pool.claim(state, now)
         pool.settle(now)
         return must_close
@@ -372,7 +393,7 @@ class Lending(Generic[RawT]):
             self._put_off(token, loan, error)  # none of those may yield
             return False
         with lock:
-            if loan.watch not in pool.loans.out:  # it was inherited or written off
+            if loan.state is None:  # it was inherited or written off
                 return False
             loan.holder = current
             if state.hub is get_hub():
@@ -387,8 +408,7 @@ class Lending(Generic[RawT]):
             # Its reset could run only on a hub that may never run again, and closing does as well.
             pool.reporter.emit("restored", monotonic() - loan.since)
             loan.in_hook = True
-            pool.loans.finish(loan)
-            must_close = self._release(pool, token, 0.0, None, Reason.RESTORED_ELSEWHERE)
+            must_close = self._release(token, loan, 0.0, None, Reason.RESTORED_ELSEWHERE)
         if must_close:
             pool.close_claimed(state)
         return False

@@ -1,9 +1,9 @@
-"""The loans that are out, and those that are on their way back."""
+"""Loans that go wrong: hung hooks, long holds, ended holders and dropped tokens."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple
 from weakref import ref
@@ -43,53 +43,29 @@ class Stray(NamedTuple):
 
 
 class Loans(Generic[RawT]):
-    def __init__(self, on_drop: Callable[[ref[Loan]], object]) -> None:
-        #: Oldest first. Weak, so that a dropped token is noticed. A grant to a waiter is one too.
-        self.out: dict[ref[Loan], ConnectionState[RawT]] = {}
-        #: Those whose waiters have yet to wake.
-        self.granted: set[ref[Loan]] = set()
+    """Watches over the inventory's loans, and holds those that have strayed."""
+
+    def __init__(self, out: Mapping[ref[Loan], ConnectionState[RawT]]) -> None:
+        self._out = out
+        #: Those that were granted to waiters who have yet to wake.
+        self.granted: dict[ref[Loan], None] = {}
         #: A finalizer may append to this, in the middle of anything.
         self.strays: list[Stray] = []
-        #: How many loans have been made since ``take_count``.
+        #: How many loans have begun since ``take_count``.
         self.count = 0
-        self._on_drop = on_drop
-        self._spares: list[Loan] = []
         #: For each cause of a search, when the newest loan at the time had begun.
         self._searches: dict[bool, float] = {}
         follow_collections()
-
-    def begin(self, state: ConnectionState[RawT], holder: object, now: float) -> Loan:
-        """Record a loan. That comes before its hooks, so that one that hangs is noticed."""
-        loan = self._spares.pop() if self._spares else Loan(self._on_drop)
-        loan.holder = holder
-        loan.since = now
-        self.out[loan.watch] = state
-        return loan
-
-    def finish(self, loan: Loan) -> ConnectionState[RawT] | None:
-        """Strike a loan off, and return its connection unless that was done already."""
-        loan.holder = None
-        state = self.out.pop(loan.watch, None)
-        if state is not None:
-            self._spares.append(loan)
-        return state
-
-    def write_off(self, watch: ref[Loan]) -> ConnectionState[RawT] | None:
-        """Do as ``finish`` does, for a loan whose token will not come back."""
-        if loan := watch():
-            loan.holder = None
-        self.granted.discard(watch)
-        return self.out.pop(watch, None)
 
     def take_count(self) -> int:
         count, self.count = self.count, 0
         return count
 
     def current(self) -> list[tuple[Loan, ConnectionState[RawT]]]:
-        return [(loan, state) for watch, state in self.out.copy().items() if (loan := watch())]
+        return [(loan, state) for watch, state in dict(self._out).items() if (loan := watch())]
 
     def oldest(self) -> Loan | None:
-        return next(iter(self.out))() if self.out else None
+        return next(iter(self._out))() if self._out else None
 
     def review(self, now: float, options: Options, reporter: Reporter) -> list[object]:
         """Look for hung hooks, long holds and ended holders: none needs a timer of its own.
@@ -132,14 +108,19 @@ class Loans(Generic[RawT]):
         if (sign or about_to_fail) and searcher.look_for_dropped_tokens():
             self._searches[about_to_fail] = newest
 
+    def inherit(self) -> None:
+        self.granted.clear()
+        self.strays.clear()
+        self.count = 0
+
     def holders_on(self, hub: object) -> list[Any]:
         holders = [loan.holder for loan, state in self.current() if state.hub is hub]
         return [holder for holder in holders if holder is not None and not holder.dead]
 
-    def disown(self, hub: object = None) -> None:
-        """Have the loans of ``hub``, or all, ended as if by a stranger to them."""
+    def disown(self, hub: object) -> None:
+        """Have the loans of a hub that has ended restored as if by a stranger to them."""
         for loan, state in self.current():
-            if hub is None or state.hub is hub:
+            if state.hub is hub:
                 loan.holder = _RETURNED
 
 

@@ -14,6 +14,7 @@ from greenpool.core.events import Event, EventKind, EventSource
 from greenpool.core.hubs import lock, log_soon, spawn
 from greenpool.core.options import Options
 from greenpool.core.redact import describe_error, printable, redact
+from greenpool.core.state import ConnectionState
 from greenpool.core.stats import Figures
 
 pool_log = logging.getLogger("greenpool.pool")
@@ -72,6 +73,10 @@ class Reporter:
             event = Event(kind, self._name, self.origin, seconds, reason, source, peer)
             self._mailboxes[hub].send(event)
 
+    def connected(self, state: ConnectionState[Any], seconds: float) -> None:
+        self.emit("connected", seconds, peer=state.peer)
+        log_soon(connect_log, logging.DEBUG, "%s: connected: %r", self.label, state)
+
     def connect_failed(
         self, text: str, seconds: float, timed_out: bool, peer: str | None = None
     ) -> None:
@@ -79,6 +84,9 @@ class Reporter:
         if timed_out:
             self.count("connect_timeouts")
         self.emit("connect_failed", seconds, text, peer)
+
+    def passed_over(self, waited: float) -> None:
+        self.emit("passed_over", waited)
 
     def warn(self, message: str, *args: object) -> None:
         log_soon(pool_log, logging.WARNING, f"%s: {message}", self.label, *args)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import Any
 
 from gevent import get_hub
 
 from greenpool.core.connection import Connection, descriptor_of
-from greenpool.core.hubs import Alarm, post
+from greenpool.core.hubs import Alarm, lock, post, weakly
 from greenpool.core.options import Options
 
 #: How often a dormant pool asks after connections that it cannot watch.
@@ -26,9 +27,7 @@ class Schedule:
     whichever rings first makes the round.
     """
 
-    def __init__(
-        self, options: Options, tick: Callable[[], None], stir: Callable[[], None]
-    ) -> None:
+    def __init__(self, options: Options, tick: Callable[[], None]) -> None:
         times = (options.max_lifetime, options.idle_timeout, options.ping_interval)
         shortest = min(*times, options.connect_timeout, options.hold_warning)
         self.period = min(max(shortest / 4, 0.01), 1.0)
@@ -40,7 +39,6 @@ class Schedule:
         self.watchers: list[Any] = []
         self._watching_on: Any = None
         self._tick = tick
-        self._stir = stir
 
     def wake(self, hub: Any, now: float) -> None:
         """Resume the rounds, with ``hub`` among those that make them."""
@@ -102,6 +100,10 @@ class Schedule:
     def _ring(self) -> None:
         self._tick()
 
+    def _stir(self) -> None:
+        with lock:
+            self.stay_awake(monotonic())
+
     def _watch(self, hub: Any, connection: Connection[Any]) -> bool:
         descriptor = descriptor_of(connection)
         if descriptor is None:
@@ -112,7 +114,7 @@ class Schedule:
             return False
         self._watching_on = hub
         self.watchers.append(watcher)
-        watcher.start(self._stir)
+        watcher.start(weakly(self._stir))
         return True
 
 

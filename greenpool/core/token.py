@@ -20,11 +20,13 @@ class Loan:
     ones are used again, because making ``watch`` would add a tenth to a warm borrow.
     """
 
-    __slots__ = ("__weakref__", "holder", "in_hook", "since", "stack", "warned", "watch")
+    __slots__ = ("__weakref__", "holder", "in_hook", "since", "stack", "state", "warned", "watch")
 
     def __init__(self, on_drop: Callable[[ref[Loan]], object]) -> None:
         #: Its key among the loans that are out.
         self.watch = ref(self, on_drop)
+        #: Its connection, while it is out.
+        self.state: ConnectionState[Any] | None = None
         #: The greenlet that borrowed it or is restoring it, and when that began.
         self.holder: Any = None
         self.since = 0.0
@@ -46,23 +48,15 @@ class Issuer(Protocol):
 class Token(Generic[RawT]):
     """One loan of a connection. As a context manager, it restores itself on exit."""
 
+    # ``borrow`` fills these in: an ``__init__`` call would add a tenth to a warm borrow.
     __slots__ = ("__weakref__", "_asked", "_handling", "_loan", "_pool", "_raw", "_state")
 
-    def __init__(
-        self,
-        pool: Issuer,
-        state: ConnectionState[RawT],
-        raw: RawT,
-        loan: Loan | None,
-        handling: BaseException | None,
-        asked: tuple[float, float] | None,
-    ) -> None:
-        self._pool = pool  # a pool with a loan out is never collected
-        self._state = state
-        self._raw = raw
-        self._loan = loan  # ``None`` once restored
-        self._handling = handling  # already in flight at borrow, so not this loan's error
-        self._asked = asked  # if its caller had to wait: since when, and with what deadline
+    _pool: Issuer  # a pool with a loan out is never collected
+    _state: ConnectionState[RawT]
+    _raw: RawT
+    _loan: Loan | None  # ``None`` once restored
+    _handling: BaseException | None  # already in flight at borrow, so not this loan's error
+    _asked: tuple[float, float] | None  # if its caller had to wait: since when, and its deadline
 
     @property
     def raw(self) -> RawT:

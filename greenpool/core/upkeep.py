@@ -51,10 +51,3 @@ def tend_idle(
         else:
             due = min(due, close_at, state.expires_at, ping_at if state.hub is hub else math.inf)
     return to_ping, due
-
-
-def shrink(inventory: Inventory[RawT], allowed: float, now: float) -> None:
-    """Retire connections that have room, idle ones first, until only ``allowed`` are valid."""
-    surplus = sum(state.reason is None for state in inventory.open) - allowed
-    for state in (*inventory.idle, *inventory.sharing)[: max(int(surplus), 0)]:
-        inventory.retire(state, Reason.RESIZE, now)

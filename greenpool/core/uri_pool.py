@@ -64,14 +64,14 @@ class URIPool(Lending[RawT]):
         if not pool.inventory.open:
             pool.warmers += 1
             try:
-                grant = self._wait(pool, waiter)
+                loan = self._wait(pool, waiter)
             finally:
                 pool.warmers -= 1
-            if grant is not None:
-                self._abort(pool, grant[0], None)
+            if loan is not None:
+                self._abort(pool, loan, None)
         with lock:
             pool.settle(monotonic())
-        policy = pool.policy
+        policy = pool.connector.policy
         wait_until(lambda: policy.failures or not policy.attempts, waiter.until - monotonic())
 
     def retire_all(self) -> None:
@@ -138,7 +138,7 @@ class URIPool(Lending[RawT]):
         if pool := getattr(self, "_coordinator", None):
             pool.reporter.count("borrows", pool.loans.take_count())
             was_open, pool.closed = not pool.closed, True
-            if was_open and (pool.inventory.open or pool.policy.attempts):
+            if was_open and (pool.inventory.open or pool.connector.policy.attempts):
                 orphans.add(pool)
 
     def _start_afresh(self) -> None:

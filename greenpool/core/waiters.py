@@ -144,7 +144,7 @@ class WaitQueue:
         takers = (waiter for waiter in self if any(waiter.accepts(s, now) for s in states))
         return next(takers, None) if states else None
 
-    def choose(self, now: float, on_pass: Callable[[Waiter], None]) -> Waiter:
+    def choose(self, now: float, on_pass: Callable[[float], None]) -> Waiter:
         """Return the waiter to serve, passing over those who would give up during a loan."""
         line, passed_over, forecast = self._in_line, self.passed_over, self.forecast
         if forecast is None:
@@ -163,7 +163,7 @@ class WaitQueue:
             passed_over[first] = None
             if not first.passed_over:
                 first.passed_over = True
-                on_pass(first)
+                on_pass(now - first.since)
         # The connection would otherwise stand idle, and the newest has the best chance.
         first, last = next(iter(passed_over)), next(reversed(passed_over))
         return first if _are_alike(first, last, now) else last

@@ -51,6 +51,12 @@ def test_so_it_does_with_mixed_deadlines(simulated, new_pool, patience, load, to
     assert share > 0.9 and connects < 1 / 20
 
 
+def test_so_it_does_when_a_deadline_raises_the_callers_own_error(simulated, new_pool):
+    traffic = Traffic(simulated, new_pool(), told=False)
+    traffic.error = KeyError
+    assert goodput(traffic, 1.2)[0] > 0.9
+
+
 @told_or_not
 @pytest.mark.parametrize("work", WORK)
 def test_service_is_normal_soon_after_a_pause(simulated, new_pool, work, told):

@@ -36,6 +36,8 @@ class Traffic:
         self.rng = random.Random(1)
         self.calls, self.jobs = [], []
         self.paused_until = 0
+        #: What a caller's timeout raises, if not itself.
+        self.error = None
 
     def run(self, rate, seconds):
         """Return the calls that began meanwhile. Some are still running."""
@@ -51,12 +53,12 @@ class Traffic:
 
     def make(self, call):
         deadline = call.began + call.patience if self.told else None
-        limit = gevent.Timeout(call.patience if call.patience < math.inf else None)
+        limit = gevent.Timeout(call.patience if call.patience < math.inf else None, self.error)
         try:
             with limit, self.pool.connection(deadline=deadline, timeout=60):
                 call.served = self.loop.time
                 gevent.sleep(call.work + max(self.paused_until - self.loop.time, 0))
             call.ok = True
-        except (gevent.Timeout, BorrowTimeout):
+        except (gevent.Timeout, BorrowTimeout, KeyError):
             pass
         call.ended = self.loop.time

@@ -1,0 +1,120 @@
+"""Matches waiters with the connections that have room. Every method needs the lock."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+from typing import Generic
+
+from greenpool.core.connection import RawT
+from greenpool.core.errors import PoolError
+from greenpool.core.hooks import has_room
+from greenpool.core.hubs import call_soon
+from greenpool.core.inventory import Inventory
+from greenpool.core.loans import Loans
+from greenpool.core.reporter import Reporter
+from greenpool.core.slots import Slots
+from greenpool.core.state import Reason
+from greenpool.core.token import Loan
+from greenpool.core.waiters import Waiter, WaitQueue
+
+#: How far a waiter may be overtaken, before a connection that cannot move is reopened for it.
+MAX_OVERTAKING = 0.1
+
+
+class Dispatcher(Generic[RawT]):
+    def __init__(
+        self,
+        queue: WaitQueue,
+        inventory: Inventory[RawT],
+        loans: Loans[RawT],
+        slots: Slots,
+        reporter: Reporter,
+    ) -> None:
+        self.queue = queue
+        self.inventory = inventory
+        self.loans = loans
+        self.slots = slots
+        self.reporter = reporter
+        self._loan_ended_at = -math.inf
+
+    def serve(self, now: float) -> None:
+        """Hand out whatever room there is."""
+        queue, inventory = self.queue, self.inventory
+        if self.slots.free < 0:
+            self.shrink(now)
+        while queue.count and (inventory.idle or inventory.sharing):
+            if self._grant(queue.choose(now, self.reporter.passed_over), now):
+                continue
+            # It wants a new connection, or is on a thread that these cannot move to.
+            other = queue.first_to_accept(list(inventory.available()), now)
+            if not self._make_room(other, now):
+                if other is None:
+                    return
+                self._grant(other, now)
+
+    def answer(self, waiter: Waiter, outcome: Loan | PoolError | None) -> None:
+        """End a wait. Without an outcome, the caller tries again."""
+        self.queue.leave(waiter)
+        waiter.outcome = outcome
+        if waiter.wakeup is not None:
+            call_soon(waiter.hub, waiter.wakeup.switch, None)
+
+    def shrink(self, now: float) -> None:
+        """Retire connections that have room, idle ones first, to come down to a lowered cap."""
+        inventory = self.inventory
+        leaving = sum(state.reason is not None for state in inventory.open)
+        closing = len(self.slots.due) - len(inventory.pinging)
+        surplus = int(max(-self.slots.free - leaving - closing, 0))
+        for state in (*inventory.idle, *inventory.sharing)[:surplus]:
+            inventory.retire(state, Reason.RESIZE, now)
+
+    def note_loan_ended(self, held: float, cut_short: bool, now: float) -> None:
+        self._loan_ended_at = now
+        if self.queue.forecast is not None:
+            self.queue.forecast.note_loan(held, cut_short)
+
+    def note_departure(self, since: float, deadline: float, now: float) -> None:
+        """Learn from a caller who gave up, unless that was at the deadline that it gave."""
+        if self.queue.forecast is not None and now < deadline - 0.002:
+            self.queue.forecast.note_departure(now - since, now)
+
+    def fail(
+        self, last: int, error_for: Callable[[Waiter, float], PoolError | None], now: float
+    ) -> None:
+        """Fail each waiter up to ticket ``last`` for whom ``error_for`` makes an error.
+
+        That is told how long the waiter has seen no loan end: for ever, if none could serve it.
+        """
+        live = [state for state in self.inventory.open if not state.expired and has_room(state, 0)]
+        for waiter in list(takewhile(lambda waiter: waiter.ticket <= last, self.queue)):
+            quiet_for = now - max(waiter.since, self._loan_ended_at)
+            error = error_for(waiter, quiet_for if any(map(waiter.could_use, live)) else math.inf)
+            if error is not None:
+                self.answer(waiter, error)
+
+    def _grant(self, waiter: Waiter, now: float) -> bool:
+        wanted = partial(waiter.accepts, now=now) if waiter.is_particular else None
+        loan = self.inventory.take(waiter.hub, waiter.greenlet, now, wanted)
+        if loan is not None:
+            self.loans.granted[loan.watch] = None
+            self.answer(waiter, loan)
+        return loan is not None
+
+    def _make_room(self, rival: Waiter | None, now: float) -> bool:
+        """Retire a connection for a waiter who needs its slot, unless ``rival`` should have it."""
+        needy, inventory = self.queue.next_to_connect, self.inventory
+        if needy is None or self.slots.free > 0 or self.slots.due or inventory.retired:
+            return False
+        for state in (*inventory.idle, *inventory.sharing):
+            if not needy.accepts(state, now):
+                is_spare = not state.borrowers and (rival is None or needy.fresh)
+                overtaken_by = (rival.since if rival else now) - needy.since
+                if overtaken_by < (0 if is_spare else MAX_OVERTAKING):
+                    return False
+                reason = Reason.FRESH_WANTED if state.can_serve(needy.hub) else Reason.OTHER_THREAD
+                inventory.retire(state, reason, now)
+                return True
+        return False
