@@ -42,7 +42,6 @@ class Stream(io.RawIOBase):
         #: Goes out behind whatever is sent next, in the same write.
         self.trailer = b""
         self._unread = b""
-        self._has_just_sent = False
 
     def readable(self) -> bool:
         return True
@@ -80,7 +79,6 @@ class Stream(io.RawIOBase):
             data = memoryview(data)[sent:]
             if not sent:
                 self.waits.await_server(WRITE)
-        self._has_just_sent = True
 
     def close(self) -> None:
         if not self.closed:
@@ -88,10 +86,8 @@ class Stream(io.RawIOBase):
             self.channel.close()
 
     def _recv(self) -> bytes:
-        # The answer to what has just been sent cannot be here yet, and a failed read is not cheap.
-        data = None if self._has_just_sent else self.channel.recv_nowait()
-        self._has_just_sent = False
-        while data is None:
+        # Waiting first saves a read that would fail, and gives others a turn during a long result.
+        while True:
             self.waits.await_server(READ)
-            data = self.channel.recv_nowait()
-        return data
+            if (data := self.channel.recv_nowait()) is not None:
+                return data
