@@ -16,7 +16,7 @@ from random import Random
 from typing import Any, Generic
 
 from greenpool.balancing.endpoint import ConnectionT, Endpoint, Outcome
-from greenpool.balancing.judge import Judge, Record, is_outclassed
+from greenpool.balancing.judge import PERSISTENCE, Judge, Record, outclassed_since
 from greenpool.balancing.roster import News, Roster
 
 #: Seconds between reviews, while there are calls.
@@ -133,13 +133,14 @@ class Balancer(Generic[ConnectionT]):
             return  # it has paid already for the calls from before its ejection
         self._bad_calls_in_a_row = 0 if answered else self._bad_calls_in_a_row + 1
         failed, probing = seconds == math.inf, endpoint.fault is not None
-        members = self._roster.members
+        began_by = now - PERSISTENCE if answered and not probing else now
         convicted = False
-        sibling = members[int(self._random.random() * len(members))]
-        if self._judge.note(record, now if failed else began, seconds):
+        if self._judge.note(record, now if failed else began, seconds) and record.since <= began_by:
             ages = [now - when for _, each, when in self._in_flight.values() if each is not record]
             convicted = self._judge.is_convicted(record, ages, probing)
-        if convicted or is_outclassed(record, sibling.record):
+        members = self._roster.members
+        sibling = members[int(self._random.random() * len(members))]
+        if convicted or outclassed_since(record, sibling.record) <= began_by:
             self._eject(endpoint, "failing" if failed else "slow", now)
         elif probing and not record.evidence:
             endpoint.fault = None

@@ -30,6 +30,9 @@ PROBATION = 12.0
 #: Sick siblings make each other look ordinary. So it also convicts if this many calls in a row
 #: were all far slower than every one of as many calls of one sibling.
 STREAK = 12
+#: One hiccup, such as a garbage collection, delays every call in flight. So answers that are only
+#: slow convict once they have been so for this many seconds.
+PERSISTENCE = 1.0
 
 #: Durations are counted in steps of half an octave from 0.1 ms. The last step is for failures.
 FAILED = 63
@@ -49,7 +52,7 @@ def _bar(seconds: float) -> int:
 class Record:
     """The judge's file on one endpoint."""
 
-    __slots__ = ("counts", "evidence", "latest", "run", "since")
+    __slots__ = ("counts", "evidence", "latest", "outclassed", "run", "since")
 
     def __init__(self, evidence: float = 0.0) -> None:
         self.evidence = evidence
@@ -59,6 +62,8 @@ class Record:
         #: How many of those have come since there was last no evidence, and the first's moment.
         self.run = 0
         self.since = 0.0
+        #: Since when all of its calls have been far slower than which step of a sibling's.
+        self.outclassed: tuple[float, int] | None = None
 
 
 class _Call(NamedTuple):
@@ -83,7 +88,10 @@ class Judge:
         call = _Call(record, moment, seconds, _step(seconds), next(self._serials))
         if not record.run:
             record.since = moment
-        score = -math.log(self._rarity(record, _bar(seconds))) - DRIFT
+        bar = _bar(seconds)
+        if record.outclassed is not None and bar <= record.outclassed[1]:
+            record.outclassed = None
+        score = -math.log(self._rarity(record, bar)) - DRIFT
         record.evidence = min(max(record.evidence + score, 0.0), 2 * CONVICTION)
         record.run = record.run + 1 if record.evidence else 0
         record.latest.append(call)
@@ -134,13 +142,16 @@ class Judge:
         return (as_bad + 1) / (len(self._history) - sum(record.counts) + 1)
 
 
-def is_outclassed(record: Record, sibling: Record) -> bool:
-    """Say whether an endpoint's latest calls were all far worse than a sibling's of that time."""
+def outclassed_since(record: Record, sibling: Record) -> float:
+    """Return since when its calls have all been far worse than a sibling's, or else ``inf``."""
     if min(len(record.latest), len(sibling.latest)) < STREAK:
-        return False
+        return math.inf
     if sibling.latest[-1].step >= _bar(record.latest[-1].seconds):  # the usual way out
-        return False
+        return math.inf
     own, theirs = (list(islice(reversed(each.latest), STREAK)) for each in (record, sibling))
-    if theirs[STREAK // 2].serial < own[-1].serial:
-        return False
-    return max(call.step for call in theirs) < _bar(min(call.seconds for call in own))
+    their_worst = max(call.step for call in theirs)
+    at_the_same_time = theirs[STREAK // 2].serial > own[-1].serial
+    if not at_the_same_time or their_worst >= _bar(min(call.seconds for call in own)):
+        return math.inf
+    record.outclassed = record.outclassed or (own[-1].moment, their_worst)
+    return record.outclassed[0]

@@ -112,6 +112,17 @@ def test_trouble_that_reaches_all_at_once_ejects_none(trouble, replicas):
     assert simulation.ejections == []
 
 
+@pytest.mark.parametrize("replicas", [2, 3])
+def test_a_replica_that_pauses_briefly_is_not_ejected(replicas):
+    def serve(replica, seconds):  # each replica collects garbage for 0.2 s in every 3
+        return seconds + max(0.2 - (simulation.now + replica) % 3, 0), False
+
+    simulation = Simulation(replicas, rate=500)
+    simulation.serve = serve
+    simulation.run(10)
+    assert simulation.ejections == []
+
+
 def test_when_the_rest_fall_sick_too_all_are_used():
     simulation = Simulation(3, rate=20)
     simulation.run(10)

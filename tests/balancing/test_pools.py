@@ -138,10 +138,15 @@ def test_a_sick_replica_costs_a_few_calls_and_comes_back(new_client, replicas, f
 def test_a_slow_replica_is_ejected_and_its_calls_run_to_their_ends(new_client, replicas):
     until_used(client := new_client(), replicas)
     peers(client, 300)
-    replicas[0].delay = lambda: 0.4
-    calls = [gevent.spawn_later(number * 0.01, peers, client, 1) for number in range(60)]
+    replicas[0].delay = lambda: 0.3
+    calls = []
+
+    def is_ejected():
+        calls.append(gevent.spawn(peers, client, 1))
+        return health(client)[replicas[0].address].reason == "slow"
+
+    eventually(is_ejected)
     assert None not in sum((call.get() for call in calls), Counter())
-    assert health(client)[replicas[0].address].reason == "slow"
 
 
 @pytest.mark.parametrize("fault", CONNECT_FAULTS)
@@ -274,7 +279,7 @@ def test_sockets_are_balanced_and_a_callers_own_errors_count_for_nothing(names):
 
 
 @pytest.mark.parametrize("maker", [Urllib3Maker, Http2Maker])
-def test_the_http_makers_are_balanced(maker, nginx, certs):
+def test_the_http_makers_spread_calls_and_leave_a_replica_that_hangs(maker, nginx, certs):
     def peer():
         with pool.borrow() as token:
             token.raw.request("GET", "/echo-uri/a")
@@ -287,6 +292,12 @@ def test_the_http_makers_are_balanced(maker, nginx, certs):
             eventually(lambda: len({peer() for _ in range(4)}) == 2)
             assert sorted(Counter(peer() for _ in range(40)).values()) in ([20, 20], [19, 21])
             assert pool.stats().created == 2
+            twin.silence()
+            before = pool.endpoints()[1].calls
+            for _ in range(60):
+                with gevent.Timeout(0.1, False):
+                    peer()
+            assert pool.endpoints()[1].calls - before <= 12  # of its 30
 
 
 def test_the_example_shows_a_share_falling(capsys):
