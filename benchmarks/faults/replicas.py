@@ -1,8 +1,8 @@
 """One replica falls sick and then heals. Print a Markdown table of what that costs each client.
 
 A cell gives the share of calls that failed or reached the sick replica, from 2 s after the fault,
-then the share that failed, and how soon after healing the replica had half of its share again. A
-client that was not using the replica before the fault has nothing to lose, and is marked so.
+then the share that failed, and how soon after healing the replica had half of its share again.
+At 500 calls a second, give each job a core: the replicas share a process with the client.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def cell(client, fault, rate, size, seconds):
     passed = seen["lost"] < 0.01 and seen["back"] is not None and seen["back"] <= 30
     back = "not back" if seen["back"] is None else f"back in {seen['back']} s"
     text = f"{PASSED if passed else FAILED} {seen['lost']:.1%}, {seen['failed']:.1%} failed, {back}"
-    return text if seen["before"] else f"{text} (unused before)"
+    return text if seen["before"] else "no result: the replica had no calls before the fault"
 
 
 def main():
