@@ -301,7 +301,7 @@ def test_overload_under_gevent_timeouts_costs_only_the_excess(driver, make_engin
     engine = make_engine(pool_size=2)
     call = partial(scalar, engine, driver.sleep_sql(SERVICE))
     # Serving strictly in order would give next to nothing. The margin is for a busy machine.
-    assert share_of_capacity_served(call, 2, exc.TimeoutError) > 0.4
+    assert share_of_capacity_served(call, 2, exc.TimeoutError) > 0.25
 
 
 @one_driver

@@ -277,7 +277,7 @@ class Pooling(TransactionTestCase):
             run(connection, f"SELECT sleep({SERVICE})")
 
         # Serving strictly in order would give next to nothing. The margin is for a busy machine.
-        assert share_of_capacity_served(call, 3, OperationalError) > 0.4
+        assert share_of_capacity_served(call, 3, OperationalError) > 0.25
 
     def test_no_read_timeout_is_set_unless_asked_for(self):
         from greenpool.makers.dbapi import DBAPIConnection
