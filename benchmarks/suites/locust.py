@@ -127,7 +127,7 @@ def run():
                 f"Locust user, {work}",
                 busy(GreenpoolUser, url, context),
                 {"FastHttpUser": busy(FastHttpUser, url, context)},
-                target=2.5,
+                target=2.5 if "TLS" in work else 4.5,
                 rounds=5,
             )
         large = {"paths": [f"/files/64k?v={n}" for n in range(4999)], "body": file_content("64k")}
