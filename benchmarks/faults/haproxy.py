@@ -2,8 +2,8 @@
 
 from tests.servers.process import Server, find_program
 
-#: It has active and passive checks, retries elsewhere whatever can be retried, and knows that a
-#: healthy replica answers well within 100 ms.
+#: It has active and passive checks, retries elsewhere whatever can be retried, and has timeouts
+#: fitted to these replicas. Tighter ones fail calls to healthy replicas on a busy machine.
 CONFIG = """
 global
     nbthread 1
@@ -23,7 +23,7 @@ listen replicas
     http-reuse always
     option httpchk GET /health
     default-server ssl verify required ca-file {ca} verifyhost localhost
-    default-server check inter 1s fastinter 250ms fall 2 rise 2
+    default-server check inter {interval}ms fall 2 rise 2
     default-server observe layer7 error-limit 3 on-error mark-down
 """
 
@@ -35,6 +35,8 @@ class HAProxy(Server):
 
     def command(self):
         self.url = f"http://{self.host}:{self.port}"
-        config = CONFIG.format(host=self.host, port=self.port, ca=self._ca)
+        # Each check is a handshake, and all the replicas share one process, which must keep up.
+        interval = max(500, 100 * len(self._addresses))
+        config = CONFIG.format(host=self.host, port=self.port, ca=self._ca, interval=interval)
         config += "".join(f"    server r{n} {each}\n" for n, each in enumerate(self._addresses))
         return [find_program("haproxy", "haproxy"), "-db", "-f", self.write("haproxy.cfg", config)]
