@@ -90,14 +90,21 @@ class Connector(Generic[RawT]):
         return math.inf
 
     def time_out(self, requester: Requester, attempt: Attempt) -> None:
-        """Let a connect run on as late, killing the oldest such if there are too many."""
+        """Count a connect as failed, and let it run on as late."""
         with lock:
             if attempt in self.policy.attempts:
-                self.leak_set[attempt] = None
-                while len(self.leak_set) > self._dispatcher.slots.size:
-                    self.abandon(next(iter(self.leak_set)), monotonic())
-                self._fail(requester, attempt, None, monotonic())
-                requester.settle(monotonic())
+                self._make_late(attempt, now := monotonic())
+                self._fail(requester, attempt, None, now)
+                requester.settle(now)
+
+    def set_aside_stalled(self, now: float) -> None:
+        """Free the slots of connects on hubs that stopped running when their callers left."""
+        waiting_on = self._dispatcher.queue.hubs
+        for attempt, connect in list(self.running.items()) if waiting_on else ():
+            deserted = attempt.hub not in waiting_on and attempt.hub is not get_hub()
+            if deserted and attempt in self.policy.attempts and connect.is_stalled(now):
+                self._end(attempt)
+                self._make_late(attempt, now)
 
     def abandon(self, attempt: Attempt, now: float) -> None:
         """Give a connect up, for a reason that says nothing about the server."""
@@ -116,10 +123,12 @@ class Connector(Generic[RawT]):
     def _run(self, requester: Requester, attempt: Attempt) -> None:
         """The body of a connect's greenlet. Yields."""
         try:
-            if attempt in self.running:
+            with lock:  # another thread may still be starting it
+                if attempt not in self.running:
+                    return
                 attempt.ticket = self._dispatcher.queue.last_ticket
-                current_route.set(attempt.route)
-                self._connect(requester, attempt)
+            current_route.set(attempt.route)
+            self._connect(requester, attempt)
         finally:
             with lock:
                 self.running.pop(attempt, None)
@@ -203,6 +212,11 @@ class Connector(Generic[RawT]):
             return failure
 
         self._dispatcher.fail(attempt.ticket, error_for, now)
+
+    def _make_late(self, attempt: Attempt, now: float) -> None:
+        self.leak_set[attempt] = None
+        while len(self.leak_set) > self._dispatcher.slots.size:
+            self.abandon(next(iter(self.leak_set)), now)
 
     def _end(self, attempt: Attempt) -> None:
         self.policy.end(attempt)

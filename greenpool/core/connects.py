@@ -45,6 +45,7 @@ class Connect:
         self._run = run
         self._time_out = time_out
         self._time_left = attempt.limit
+        self._step_began = attempt.started
         self._alarm = Alarm(attempt.hub, self._end_step)
         self._greenlet: Any = None
         self._start() if attempt.hub is gevent.get_hub() else post(attempt.hub, self._start)
@@ -58,6 +59,15 @@ class Connect:
             thread.greenlets.add(self._greenlet)
         self._greenlet.start()
         self._begin_step()
+
+    @property
+    def due(self) -> float:
+        """When its time is up, unless its hub finds before then that some of it does not count."""
+        return self._step_began + self._time_left
+
+    def is_stalled(self, now: float) -> bool:
+        """Say whether its hub has failed to end a step."""
+        return now > self._step_began + STEP + STALL
 
     def kill(self) -> None:
         """Safe from any thread."""

@@ -28,13 +28,15 @@ from greenpool.core.schedule import Schedule
 from greenpool.core.slots import Slots
 from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.stats import Figures, Stats, add_up
-from greenpool.core.threads import thread_of
+from greenpool.core.threads import Thread, ThreadEnded, thread_of
 from greenpool.core.token import Loan
 from greenpool.core.waiters import WaitQueue
 from greenpool.forking import sever
 
 #: A hub that is this late with a timeout of its own has stopped running.
 STOPPED = 0.5
+#: How often the pool looks again while callers wait on something that only time can change.
+RECONSIDER = 0.05
 
 
 class Coordinator(Generic[RawT]):
@@ -139,10 +141,13 @@ class Coordinator(Generic[RawT]):
             inventory.retire(state, Reason(reason), now)
         self.dispatcher.serve(now)
         may_need_more = queue.count or self.options.min_idle or self.routing.wants_connect
+        due = math.inf
         if slots.free > 0 and not self.closed and may_need_more:
             due = self.connector.start(self, self._spares_wanted(), now)
-            if due < math.inf:
-                self.schedule.tick_by(self._running_hub(), due, now)
+        if queue.count and (inventory.idle or inventory.sharing or self._connects_may_stall()):
+            due = min(due, now + RECONSIDER)
+        if due < math.inf:
+            self.schedule.tick_by(self._running_hub(), due, now)
         if inventory.retired or self.loans.strays:
             self._call_tidiers()
         self.pressed = queue.count > 0 or slots.free < 0
@@ -167,6 +172,9 @@ class Coordinator(Generic[RawT]):
             return 0
         ready = len(self.inventory.idle) + len(self.inventory.pinging) + self.warmers
         return max(self.options.min_idle - ready, 0)
+
+    def _connects_may_stall(self) -> bool:
+        return bool(self.connector.policy.attempts) and len(self.schedule.alarms) > 1
 
     def _running_hub(self) -> Any:
         """A waiter's hub is running, and no other is sure to be."""
@@ -263,34 +271,44 @@ class Coordinator(Generic[RawT]):
 
     def wake(self, hub: Any, now: float) -> None:
         """Get ready for a borrow on ``hub``, or raise."""
-        if self.closed:
-            raise PoolClosed(f"{self.reporter.label}: the pool is closed")
         schedule = self.schedule
         was_dormant = schedule.awake_on is None
         if hub not in schedule.alarms:
+            if (thread := self.join_thread()) and thread.last_turns:
+                raise ThreadEnded
             for other in list(filter(has_ended, schedule.alarms)):
                 self.leave_hub(other, for_good=True)
-            if thread := thread_of(hub):
-                thread.users.add(self)
+        if self.closed:
+            raise PoolClosed(f"{self.reporter.label}: the pool is closed")
         schedule.wake(hub, now)
         if was_dormant:
             self._tell_group()
 
+    def join_thread(self) -> Thread | None:
+        """Have this thread's hub, which the pool may just have caused to exist, wound up too."""
+        if thread := thread_of(get_hub()):
+            thread.users.add(self)
+        return thread
+
     def review(self) -> None:
         """Make a round now."""
         with lock:
+            self.join_thread()
             ended = self._make_round(monotonic())
             self.schedule.tick_elsewhere()
             self._tell_group()
         del ended
 
     def _tick(self) -> None:
-        schedule, queue = self.schedule, self.queue
+        schedule, queue, hub = self.schedule, self.queue, get_hub()
         with lock:
             now = monotonic()
+            if self._connects_may_stall():
+                self.connector.set_aside_stalled(now)
             if now < schedule.next_round:
+                due = self._tend(hub, now) if self._was_left_out(hub) else math.inf
                 self.settle(now)
-                schedule.tick_by(get_hub(), schedule.next_round, now)
+                schedule.tick_by(hub, min(due, schedule.next_round), now)
                 return
             # Only a timer can look, because then this thread is not halfway through anything.
             self.inventory.repair(now)
@@ -299,8 +317,8 @@ class Coordinator(Generic[RawT]):
                 return
             about_to_fail = queue.oldest.until - now < 2 * schedule.period
             waiting = {id(waiter.greenlet) for waiter in queue}
-            self.loans.drop_those_of_failed_holders()
-            self.settle(now)
+            for watch in self.loans.of_failed_holders():
+                self._reclaim(watch, now)
         del ended
         self.loans.search(now, waiting, about_to_fail)
 
@@ -309,21 +327,15 @@ class Coordinator(Generic[RawT]):
         inventory, hub = self.inventory, get_hub()
         if self.inherited:
             return []
+        # If this hub is late too, then the whole process may have stalled.
+        if now < self.schedule.next_round + STOPPED:
+            self._take_back_slots(hub, now)
         self.schedule.begin_round()
         self.reporter.count("borrows", borrows := self.loans.take_count())
         ended = self.loans.review(now, self.options, self.reporter)
-        self._take_back_slots(hub, now)
         if borrows and not self.closed:
             self.routing.review(self.slots.free <= 0, now)
-        due = math.inf
-        if hub in self.schedule.alarms:
-            for state in list(inventory.open):
-                upkeep.inspect(inventory, state, hub, now)
-            to_ping, due = upkeep.tend_idle(inventory, self.options, hub, now)
-            for state in to_ping:
-                inventory.begin_ping(state)
-                self.slots.expect_by(state, now + self.options.connect_timeout)
-                spawn(self._ping, state)
+        due = self._tend(hub, now) if hub in self.schedule.alarms else math.inf
         self.settle(now)
         unsettled = len(inventory.open) > len(inventory.idle) or self.slots.due
         if borrows or self.queue.count or self.connector.running or unsettled:
@@ -335,11 +347,29 @@ class Coordinator(Generic[RawT]):
             self.schedule.stay_awake(now - self.schedule.period)  # one of its own hubs must look
         return ended
 
+    def _tend(self, hub: object, now: float) -> float:
+        """Inspect and ping the connections that ``hub`` can reach. Return when more is due."""
+        inventory = self.inventory
+        for state in list(inventory.open):
+            upkeep.inspect(inventory, state, hub, now)
+        to_ping, due = upkeep.tend_idle(inventory, self.options, hub, now)
+        for state in to_ping:
+            inventory.begin_ping(state)
+            self.slots.expect_by(state, now + self.options.connect_timeout)
+            spawn(self._ping, state)
+        return min(due, now + self.schedule.period) if to_ping else due
+
+    def _was_left_out(self, hub: object) -> bool:
+        """Say whether another hub made the last round, and could not reach some of this one's."""
+        if self.schedule.last_round_on in (hub, None) or hub not in self.schedule.alarms:
+            return False
+        return any(each.hub is hub and not each.connection.movable for each in self.inventory.idle)
+
     def _take_back_slots(self, hub: object, now: float) -> None:
         """Enforce the timeouts of other hubs that have stopped running."""
         self.slots.release_overdue(now - STOPPED, hub)
-        for attempt in list(self.connector.policy.attempts):
-            if attempt.hub is not hub and now > attempt.started + attempt.limit + STOPPED:
+        for attempt, connect in list(self.connector.running.items()):
+            if attempt.hub is not hub and now > connect.due + STOPPED:
                 self.connector.time_out(self, attempt)
 
     def _ping(self, state: ConnectionState[RawT]) -> None:
@@ -401,7 +431,7 @@ class Coordinator(Generic[RawT]):
             now = monotonic()
             self.schedule.leave(hub)
             waiters = [waiter for waiter in self.queue if waiter.hub is hub]
-            if not for_good and hub is get_hub() and (thread := thread_of(hub)):
+            if hub is get_hub() and (thread := thread_of(hub)):
                 for greenlet in {*(w.greenlet for w in waiters), *self.loans.holders_on(hub)}:
                     if greenlet is not getcurrent():
                         thread.stop(greenlet)

@@ -22,6 +22,8 @@ from greenpool.core.waiters import Waiter, WaitQueue
 
 #: How far a waiter may be overtaken, before a connection that cannot move is reopened for it.
 MAX_OVERTAKING = 0.1
+#: So many loans in a row must fail, before an ordinary error is taken for a caller's deadline.
+TELLING_FAILURES = 5
 
 
 class Dispatcher(Generic[RawT]):
@@ -39,6 +41,7 @@ class Dispatcher(Generic[RawT]):
         self.slots = slots
         self.reporter = reporter
         self._loan_ended_at = -math.inf
+        self._failures = 0
 
     def serve(self, now: float) -> None:
         """Hand out whatever room there is."""
@@ -65,16 +68,28 @@ class Dispatcher(Generic[RawT]):
     def shrink(self, now: float) -> None:
         """Retire connections that have room, idle ones first, to come down to a lowered cap."""
         inventory = self.inventory
-        leaving = sum(state.reason is not None for state in inventory.open)
+        leaving = len(inventory.expiring) + len(inventory.retired)
         closing = len(self.slots.due) - len(inventory.pinging)
         surplus = int(max(-self.slots.free - leaving - closing, 0))
         for state in (*inventory.idle, *inventory.sharing)[:surplus]:
             inventory.retire(state, Reason.RESIZE, now)
 
-    def note_loan_ended(self, held: float, cut_short: bool, now: float) -> None:
+    def note_loan_ended(
+        self,
+        held: float,
+        timed_out: bool,
+        failed: bool,
+        asked: tuple[float, float] | None,
+        now: float,
+    ) -> None:
+        """Learn from a loan. A deadline may show as any failure, but then many fail in a row."""
         self._loan_ended_at = now
+        self._failures = self._failures + 1 if failed or timed_out else 0
+        cut_short = timed_out or self._failures >= TELLING_FAILURES
         if self.queue.forecast is not None:
             self.queue.forecast.note_loan(held, cut_short)
+        if cut_short and asked:
+            self.note_departure(*asked, now)
 
     def note_departure(self, since: float, deadline: float, now: float) -> None:
         """Learn from a caller who gave up, unless that was at the deadline that it gave."""

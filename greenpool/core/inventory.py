@@ -46,6 +46,8 @@ class Inventory(Generic[RawT]):
         self.sharing: dict[ConnectionState[RawT], None] = {}
         #: Borrowed by the pool itself.
         self.pinging: dict[ConnectionState[RawT], None] = {}
+        #: ``BORROWED_EXPIRED``.
+        self.expiring: set[ConnectionState[RawT]] = set()
         #: ``NOT_BORROWED_EXPIRED``, and so waiting to be closed.
         self.retired: dict[ConnectionState[RawT], None] = {}
         #: The loans that are out, oldest first. Weak, so that a dropped token is noticed.
@@ -142,6 +144,7 @@ class Inventory(Generic[RawT]):
             return
         state.stage = _LAST_RESTORE[state.stage]
         if state.reason is not None:
+            self.expiring.discard(state)
             self.retired[state] = None
             return
         if state.multiplexed:
@@ -196,8 +199,9 @@ class Inventory(Generic[RawT]):
         state.stage = MOVES["expire"][state.stage]
         if state.borrowers:
             self.sharing.pop(state, None)
+            self.expiring.add(state)
         else:
-            self.idle.remove(state)
+            self.idle.pop() if self.idle[-1] is state else self.idle.remove(state)
             self.retired[state] = None
 
     def fail(
@@ -226,7 +230,7 @@ class Inventory(Generic[RawT]):
         for watch in list(self.loans):
             self.write_off(watch, now)
         states = list(self.open)
-        for collection in (self.open, self.pinging, self.retired):
+        for collection in (self.open, self.pinging, self.expiring, self.retired):
             collection.clear()
         return states
 
@@ -243,4 +247,5 @@ class Inventory(Generic[RawT]):
                 state.reason = state.reason or Reason.INTERRUPTED.value
                 state.borrowers = holders[state] + 1
                 self.sharing.pop(state, None)
+                self.expiring.add(state)
                 self.release(state, None, now)

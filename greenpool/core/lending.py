@@ -15,7 +15,7 @@ from gevent.hub import Hub
 from gevent.hub import Waiter as Wakeup
 
 from greenpool.core import hooks
-from greenpool.core.collector import collecting
+from greenpool.core.collector import collecting, has_cut_in
 from greenpool.core.connection import RawT, descriptor_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.descriptors import descriptors
@@ -38,7 +38,11 @@ from greenpool.core.waiters import Waiter
 _IS_OPEN_FAILED, _LEND_FAILED = Reason.IS_OPEN_FAILED, Reason.LEND_FAILED
 _INTERRUPTED = Reason.INTERRUPTED
 # So does ``with lock``, or calling a method of a name that was imported.
-_lock = lock
+_lock, _holds_lock = lock, lock._is_owned
+
+#: A connection that only makes room for others serves those it was granted to. If it did not, two
+#: threads could take its slot from each other for ever.
+_SOUND = (None, Reason.OTHER_THREAD.value, Reason.FRESH_WANTED.value)
 
 
 class Lending(Generic[RawT]):
@@ -145,7 +149,7 @@ class Lending(Generic[RawT]):
     def discard(self, token: Token[RawT] | None) -> None:
         """End a loan and retire its connection. May yield."""
         if type(token) is Token and token._pool is self and token._loan is not None:
-            if collecting:
+            if has_cut_in():
                 return self.discard_soon(token)
             self._retire(token, Reason.DISCARDED)
         try:
@@ -199,7 +203,7 @@ class Lending(Generic[RawT]):
             raise
         with lock:
             outcome = waiter.outcome
-            if isinstance(outcome, Loan) and outcome.state and outcome.state.reason is None:
+            if isinstance(outcome, Loan) and outcome.state and outcome.state.reason in _SOUND:
                 del pool.loans.granted[outcome.watch]
                 waiter.outcome, outcome.since = None, monotonic()
                 return outcome
@@ -309,9 +313,8 @@ class Lending(Generic[RawT]):
         # arbitrary point in the program. The loan is among the strays already.
         if loan.watch() is None:
             return
-        if (collecting or loan.holder is not getcurrent()) and not self._take_over(
-            token, loan, error, put_off
-        ):
+        unusual = collecting or _holds_lock() or loan.holder is not getcurrent()
+        if unusual and not self._take_over(token, loan, error, put_off):
             return
         pool, state = self._coordinator, token._state
         now = monotonic()
@@ -368,12 +371,9 @@ class Lending(Generic[RawT]):
         """Finish a loan that others may care about. True: the caller must close its connection."""
         pool, state, now = self._coordinator, token._state, monotonic()
         slow_close = (reason or state.reason) is not None and state.connection.slow_close
-        # A deadline may show as any error, or as none but for the work that was left running.
         timed_out = isinstance(error, TimeoutError) or not isinstance(error, Exception | None)
-        cut_short = timed_out or slow_close or (error is not None and reason is not None)
-        pool.dispatcher.note_loan_ended(held, cut_short, now)
-        if cut_short and token._asked:
-            pool.dispatcher.note_departure(*token._asked, now)
+        failed = slow_close or (error is not None and reason is not None)
+        pool.dispatcher.note_loan_ended(held, timed_out, failed, token._asked, now)
         if reason is not None:
             pool.inventory.retire(state, reason, now)
         pool.inventory.release(state, loan, now)
@@ -389,12 +389,13 @@ class Lending(Generic[RawT]):
         """Make this greenlet the holder of the loan. False: it is ended in some other way."""
         pool, state, current = self._coordinator, token._state, getcurrent()
         thread_is_gone = current is state.hub.parent and has_ended(state.hub)
-        if not put_off and (collecting or isinstance(current, Hub) or thread_is_gone):
+        if not put_off and (has_cut_in() or isinstance(current, Hub) or thread_is_gone):
             self._put_off(token, loan, error)  # none of those may yield
             return False
         with lock:
             if loan.state is None:  # it was inherited or written off
                 return False
+            pool.join_thread()
             loan.holder = current
             if state.hub is get_hub():
                 return True

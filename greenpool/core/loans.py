@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple
 from weakref import ref
 
-from greenpool.core.collector import follow_collections, searcher
+from greenlet import greenlet
+
+from greenpool.core.collector import follow_collections, is_kept_elsewhere, searcher
 from greenpool.core.connection import RawT
 from greenpool.core.hooks import HookTimeout
-from greenpool.core.hubs import call_soon
+from greenpool.core.hubs import call_soon, lock
 from greenpool.core.options import Options
 from greenpool.core.reporter import Reporter
 from greenpool.core.state import ConnectionState
@@ -31,7 +33,8 @@ SUSPICIOUS_WAIT = 1.0
 
 #: Stand in for greenlets that have ended, which a loan must not keep alive.
 _RETURNED = SimpleNamespace(dead=True)
-_FAILED = SimpleNamespace(dead=True, exception=Exception())
+#: This one failed, and nothing but its traceback has the token.
+_FAILED = SimpleNamespace(dead=True)
 
 
 class Stray(NamedTuple):
@@ -45,7 +48,7 @@ class Stray(NamedTuple):
 class Loans(Generic[RawT]):
     """Watches over the inventory's loans, and holds those that have strayed."""
 
-    def __init__(self, out: Mapping[ref[Loan], ConnectionState[RawT]]) -> None:
+    def __init__(self, out: dict[ref[Loan], ConnectionState[RawT]]) -> None:
         self._out = out
         #: Those that were granted to waiters who have yet to wake.
         self.granted: dict[ref[Loan], None] = {}
@@ -72,14 +75,15 @@ class Loans(Generic[RawT]):
 
         Return those holders. Dropping one can run any code, so it is left until after the lock.
         """
-        ended = []
+        ended: list[object] = []
         for loan, state in self.current():
             held, holder = now - loan.since, loan.holder
-            if holder is not None and holder.dead:
+            if isinstance(holder, greenlet) and holder.dead:
                 ended.append(holder)
                 outcomes = getattr(holder, "exception", None), getattr(holder, "value", None)
-                failed = any(isinstance(outcome, BaseException) for outcome in outcomes)
-                loan.holder = _FAILED if failed else _RETURNED
+                errors = [each for each in outcomes if isinstance(each, BaseException)]
+                lost = errors and not is_kept_elsewhere(loan, errors[0])
+                loan.holder = _FAILED if lost else _RETURNED
             elif loan.in_hook and held > options.connect_timeout:
                 call_soon(state.hub, _interrupt, loan.watch, loan.since)
             if held > options.hold_warning and not (loan.in_hook or loan.warned):
@@ -90,22 +94,23 @@ class Loans(Generic[RawT]):
                 reporter.warn(message, held, stack)
         return ended
 
-    def drop_those_of_failed_holders(self) -> None:
+    def of_failed_holders(self) -> list[ref[Loan]]:
         """A greenlet that failed keeps its token in its traceback, for as long as it is kept."""
-        self.strays += [Stray(loan.watch) for loan, _ in self.current() if loan.holder is _FAILED]
+        return [loan.watch for loan, _ in self.current() if loan.holder is _FAILED]
 
     def search(self, now: float, waiting: Container[int], about_to_fail: bool) -> None:
         """Run the garbage collector if no loan is moving, and a token may have been dropped.
 
         That is done once on a sign of one, and once before a waiter fails.
         """
-        loans = [loan for loan, _ in self.current()]
-        newest = loans[-1].since if loans else now
+        with lock:
+            newest = getattr(next(reversed(self._out))(), "since", now) if self._out else now
         if now - newest < SUSPICIOUS_WAIT or self._searches.get(about_to_fail) == newest:
             return
-        sign = any(loan.holder is _RETURNED or id(loan.holder) in waiting for loan in loans)
-        del loans  # or they would not be garbage
-        if (sign or about_to_fail) and searcher.look_for_dropped_tokens():
+        due = about_to_fail or any(
+            loan.holder is _RETURNED or id(loan.holder) in waiting for loan, _ in self.current()
+        )
+        if due and searcher.look_for_dropped_tokens():
             self._searches[about_to_fail] = newest
 
     def inherit(self) -> None:

@@ -35,6 +35,7 @@ class Schedule:
         #: The hub that borrowed last, or ``None`` while the pool is dormant. One comparison
         #: therefore tells ``borrow`` that the schedule needs no attention.
         self.awake_on: Any = None
+        self.last_round_on: Any = None
         self.alarms: dict[Any, Alarm] = {}
         self.watchers: list[Any] = []
         self._watching_on: Any = None
@@ -54,6 +55,7 @@ class Schedule:
 
     def begin_round(self) -> None:
         self.next_round = math.inf
+        self.last_round_on = get_hub()
         self.stop_watching()
         if alarm := self.alarms.get(get_hub()):
             alarm.cancel()

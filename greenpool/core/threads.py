@@ -16,7 +16,7 @@ import gevent
 from gevent.hub import set_hub  # type: ignore[attr-defined]
 from gevent.monkey import get_original
 
-_native_ident = get_original("_thread", "get_ident")
+native_ident = get_original("_thread", "get_ident")
 
 #: How long an ending thread lets the pools' greenlets finish, and then lets them be killed.
 TIME_TO_FINISH = 0.5
@@ -40,7 +40,9 @@ class Thread:
         self.users: WeakSet[HubUser] = WeakSet()
         #: Greenlets that get a moment to finish.
         self.greenlets: WeakSet[Any] = WeakSet()
-        self._ident = _native_ident()
+        #: The hub is on its last turns, so nothing that would have to be wound up may begin.
+        self.last_turns = False
+        self._ident = native_ident()
 
     def stop(self, greenlet: Any) -> None:
         """Have a greenlet killed before the hub goes."""
@@ -49,7 +51,7 @@ class Thread:
 
     def end(self) -> None:
         """Run the hub one last time, and destroy it. Yields."""
-        if self._ident != _native_ident():  # it has ended already, or the process has forked
+        if self._ident != native_ident():  # it has ended already, or the process has forked
             return
         hub, self._ident = self.hub, None
         if hub.loop is None:  # gevent's own workers destroy theirs, and leave nothing to wait for
@@ -60,6 +62,7 @@ class Thread:
             for user in list(self.users):
                 user.leave_hub(hub, for_good=False)
             self._wait(TIME_TO_FINISH)
+            self.last_turns = True
             for greenlet in list(self.greenlets):
                 self.stop(greenlet)
             for user in list(self.users):
@@ -99,7 +102,7 @@ def thread_of(hub: Any) -> Thread | None:
     """Return the record of this thread, whose hub is ``hub``. The main thread has none."""
     if hub in _threads or hub.main_hub:
         return _threads.get(hub)
-    if hasattr(_local, "marker"):  # the thread has replaced its hub
+    if hasattr(_local, "marker") and _local.marker.thread.hub is not None:  # it has a new hub
         thread: Thread = _local.marker.thread
         _threads.pop(thread.hub, None)
         thread.hub = hub

@@ -31,8 +31,8 @@ class Waiter:
     outcome: Loan | PoolError | None = None
     #: What wakes it, once it has gone to sleep.
     wakeup: Any = None
-    #: When the connect that is under way for it began.
-    connect_began = -math.inf
+    #: Until when it prefers the connect that is under way for it.
+    loyal_until = -math.inf
     passed_over = False
     #: The peer that it wants to keep away from.
     avoid: str | None = None
@@ -60,7 +60,7 @@ class Waiter:
     @property
     def is_particular(self) -> bool:
         """Whether it may refuse a connection that can serve its hub."""
-        return self.fresh or self.avoid is not None or self.connect_began > -math.inf
+        return self.fresh or self.avoid is not None or self.loyal_until > -math.inf
 
     def could_use(self, state: ConnectionState[Any]) -> bool:
         """Say whether ``state`` would do, once it had room."""
@@ -72,7 +72,7 @@ class Waiter:
 
     def accepts(self, state: ConnectionState[Any], now: float) -> bool:
         """Say whether it would take ``state`` now."""
-        if state.hub is not self.hub and now < self.connect_began + OWN_CONNECT_TIME:
+        if state.hub is not self.hub and now < self.loyal_until:
             return False
         return state.can_serve(self.hub) and self.could_use(state)
 
@@ -129,11 +129,11 @@ class WaitQueue:
             del self.hubs[waiter.hub]
 
     def connect_began(self, waiter: Waiter, now: float) -> None:
-        waiter.connect_began = now
+        waiter.loyal_until = now + min(OWN_CONNECT_TIME, (waiter.until - now) / 2)
         self._without_connect.pop(waiter, None)
 
     def connect_ended(self, waiter: Waiter) -> None:
-        waiter.connect_began = -math.inf
+        waiter.loyal_until = -math.inf
         if waiter in self._in_line or waiter in self.passed_over:
             self._without_connect[waiter] = None
             self._without_connect.move_to_end(waiter, last=False)

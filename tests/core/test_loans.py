@@ -5,6 +5,7 @@ import gevent
 import pytest
 
 from greenpool import BorrowTimeout, InvalidToken, UncommittedWrites
+from greenpool.core.hubs import lock
 from greenpool.testing import MockMaker
 from tests.core.support import (
     assert_whole,
@@ -306,4 +307,36 @@ def test_a_loan_that_ends_where_nothing_may_yield_is_reset_afterwards(new_pool, 
     eventually(lambda: pool.stats().idle)
     assert resets == [GeneratorExit if place == "generator" else type(None)]
     assert (pool.stats().created, pool.stats().reclaimed) == (1, 0)
+    assert_whole(pool, maker)
+
+
+@pytest.mark.allow_hub_errors
+@pytest.mark.parametrize("wrapping", ["bare", "in a cycle"])
+@pytest.mark.parametrize("handed_on", [True, False])
+def test_a_failed_greenlets_token_is_lost_only_if_nobody_else_has_it(
+    simulated, new_pool, handed_on, wrapping
+):
+    def crash(inbox):
+        parcel = pool.borrow()
+        if wrapping == "in a cycle":
+            parcel = [parcel]
+            parcel.append(parcel)
+        if handed_on:
+            inbox.append(parcel)
+        raise KeyError
+
+    pool, inbox = new_pool(max_size=1), []
+    corpse = gevent.spawn(crash, inbox)
+    corpse.join()
+    assert isinstance(spawn(fill, pool, 1).get(), BorrowTimeout if handed_on else list)
+    assert pool.stats().reclaimed == (not handed_on)
+
+
+def test_a_restore_that_cuts_into_the_bookkeeping_is_put_off(new_pool):
+    pool = new_pool(maker := MockMaker(), max_size=2)
+    token = pool.borrow()
+    with lock:  # as when a signal handler runs, or the pool drops the last reference to something
+        pool.restore(token)
+        assert pool.stats().idle == 0
+    eventually(lambda: pool.stats().idle)
     assert_whole(pool, maker)

@@ -1,6 +1,8 @@
 """More callers than the pool can serve, in simulated time."""
 
 import math
+from contextlib import suppress
+from random import Random
 from statistics import fmean
 
 import gevent
@@ -131,3 +133,34 @@ def test_no_connection_stands_idle_while_even_a_hopeless_caller_waits(simulated,
         waiter = spawn(lambda: pool.restore(pool.borrow(deadline=simulated.time + 5.1)))
         gevent.sleep(5)
     assert result(waiter) is None and fill(pool, 1)
+
+
+def test_ordinary_errors_are_not_taken_for_deadlines(simulated, new_pool):
+    def calls(number):
+        for _ in range(30):
+            asked.append(number)
+            with suppress(KeyError), pool.connection():
+                served.append(number)
+                gevent.sleep(0.01)
+                if rng.random() < 0.1:
+                    raise KeyError
+
+    pool, rng, asked, served = new_pool(max_size=2), Random(0), [], []
+    gevent.joinall([gevent.spawn(calls, number) for number in range(30)], raise_error=True)
+    assert served == asked and not pool.stats().passed_over
+
+
+@pytest.mark.parametrize("latecomers", [[], ["late"]])
+def test_a_batch_that_is_all_at_risk_keeps_its_order(simulated, new_pool, latecomers):
+    def call(name, deadline):
+        with pool.connection(deadline=deadline):
+            served.append(name)
+
+    pool, served, deadline = new_pool(max_size=1), [], simulated.time + 1.5
+    with pool.connection():
+        jobs = [spawn(call, number, deadline) for number in range(5)]
+        gevent.sleep(1)
+        jobs += [spawn(call, name, None) for name in latecomers]
+    gevent.joinall(jobs)
+    assert served == [*latecomers, *range(5)]
+    assert pool.stats().passed_over == 5 * len(latecomers)

@@ -1,14 +1,23 @@
 import gc
 import threading
+import time
 import weakref
 
 import gevent
 import pytest
 from gevent.threadpool import ThreadPool
 
-from greenpool import BorrowTimeout, PoolFull, URIPool
+from greenpool import (
+    BorrowTimeout,
+    ConnectTimeout,
+    PoolClosed,
+    PoolFull,
+    UncommittedWrites,
+    URIPool,
+)
+from greenpool.core import connects
 from greenpool.testing import MockConnection, MockMaker
-from tests.core.support import GatedMaker, assert_whole, connection_with, fill, hang
+from tests.core.support import GatedMaker, assert_whole, connection_with, fill, hang, settle, spawn
 from tests.support import eventually, run_python
 
 
@@ -134,7 +143,7 @@ def test_a_thread_that_ends_in_mid_ping_loses_no_slot(new_pool):
 def test_a_hub_that_stops_running_in_mid_connect_loses_its_slot(new_pool):
     maker = GatedMaker()
     pool = new_pool(maker, max_size=1)
-    caller = gevent.spawn(pool.borrow, connect_timeout=0.3)
+    caller = gevent.spawn(pool.borrow, connect_timeout=60)
     eventually(lambda: maker.gates)
     caller.kill()
     maker.make_connection = MockMaker().make_connection
@@ -142,6 +151,18 @@ def test_a_hub_that_stops_running_in_mid_connect_loses_its_slot(new_pool):
     maker.succeed()
     eventually(lambda: pool.stats().late_closed == 1)
     assert maker.connections[0].closed and theirs is not maker.connections[0]
+    assert not pool.stats().connect_failures
+
+
+def test_the_connect_of_a_caller_whose_hub_has_stopped_is_timed_out_by_another(new_pool):
+    def watch():
+        return eventually(lambda: pool.resize(1) or pool.stats().connect_timeouts)
+
+    pool = new_pool(maker := GatedMaker(), max_size=1, connect_timeout=0.3)
+    caller = spawn(pool.borrow)
+    assert maker.gates and in_threads(1, watch, block=True) == [1]
+    assert isinstance(caller.get(), ConnectTimeout)
+    maker.fail()
 
 
 def test_a_lone_greenlet_that_borrows_twice_times_out(new_pool):
@@ -352,3 +373,150 @@ THREAD_FOR_EACH_CALL = """
 @pytest.mark.parametrize("ending", ["plain", "traceback"])
 def test_a_thread_that_ends_leaves_no_descriptor_and_no_memory(ending):
     run_python(THREAD_FOR_EACH_CALL, ending)
+
+
+@pytest.mark.parametrize("errand", ["restore", "retire_all", "borrow when closed"])
+def test_a_thread_that_gets_no_loan_has_its_hub_destroyed_too(new_pool, errand):
+    def run():
+        if errand == "restore":
+            pool.restore(token)
+        elif errand == "retire_all":
+            pool.retire_all()
+        else:
+            with pytest.raises(PoolClosed):
+                pool.borrow()
+        return gevent.get_hub()
+
+    pool = new_pool()
+    with pool.borrow() as token:
+        if errand == "borrow when closed":
+            pool.close()
+        [hub] = in_threads(1, run, block=True)
+    assert hub.loop is None
+
+
+def test_a_collection_on_another_thread_does_not_put_off_a_restore(new_pool):
+    def reset(self, raw, error):
+        raise UncommittedWrites
+
+    class Slow:
+        def __del__(self):
+            began.set()
+            finish.wait(10)
+
+    def collect():
+        cycle = [Slow()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect(1)
+
+    pool = new_pool(MockMaker(connection_with(reset=reset)))
+    token, began, finish = pool.borrow(), threading.Event(), threading.Event()
+    (thread := threading.Thread(target=collect)).start()
+    try:
+        assert began.wait(10)
+        with pytest.raises(UncommittedWrites):
+            pool.restore(token)
+    finally:
+        finish.set()
+        thread.join()
+
+
+def test_a_thread_whose_connect_is_stuck_takes_an_idle_connection_in_time(new_pool, monkeypatch):
+    monkeypatch.setattr("greenpool.core.waiters.OWN_CONNECT_TIME", 60)
+    monkeypatch.setattr("greenpool.core.threads.TIME_TO_FINISH", 0)
+    pool = new_pool(maker := MockMaker(), connect_timeout=60, borrow_timeout=0.8)
+    with pool.connection() as raw:
+        maker.connect_time = 3600
+        job = gevent.spawn(in_threads, 1, lambda: fill(pool, 1))
+        eventually(lambda: maker.attempts == 2)
+    assert job.get() == [[raw]]
+
+
+def test_each_running_hub_pings_the_connections_that_cannot_leave_it(new_pool, clock):
+    pool = new_pool(MockMaker(Immovable), ping_interval=10)
+    [ours] = fill(pool, 1)
+
+    def make_the_rounds():
+        fill(pool, 1)
+        clock.skip(11, pool)
+
+    in_threads(1, make_the_rounds, block=True)
+    clock.skipped -= 0.5  # so that this hub's own round is not yet due
+    settle()
+    assert ours.pings == 1
+
+
+@pytest.mark.parametrize("hook", ["ping", "close"])
+def test_a_hub_that_stops_running_in_mid_hook_loses_its_slot(new_pool, clock, hook):
+    def stall(self):
+        if not stalled:
+            stalled.append(self)
+            gevent.sleep(0.01)
+        return True
+
+    def elsewhere():
+        for _ in range(8):
+            clock.skip(1, pool)
+        return fill(pool, 1)
+
+    stalled = []
+    maker = MockMaker(connection_with(slow_close=True, **{hook: stall}))
+    pool = new_pool(maker, max_size=1, connect_timeout=5, ping_interval=10, borrow_timeout=2)
+    pool.discard(pool.borrow()) if hook == "close" else fill(pool, 1)
+    clock.skip(11 if hook == "ping" else 0, pool)
+    [[theirs]] = in_threads(1, elsewhere, block=True)
+    assert stalled == maker.connections[:1] != [theirs]
+
+
+def test_a_stall_of_the_whole_process_does_not_make_another_threads_connect_late(new_pool, clock):
+    pool = new_pool(maker := GatedMaker(), connect_timeout=5)
+    caller = gevent.spawn(fill, pool, 1)
+    eventually(lambda: maker.gates)
+    in_threads(1, lambda: clock.skip(6, pool), block=True)
+    maker.succeed()
+    assert caller.get() == maker.connections
+
+
+def test_a_connect_may_begin_before_the_thread_that_started_it_goes_on(new_pool, monkeypatch):
+    def post_and_dawdle(*args):
+        post(*args)
+        time.sleep(0.1)
+
+    post = connects.post
+    monkeypatch.setattr(connects, "post", post_and_dawdle)
+    pool = new_pool(maker := MockMaker(), max_size=1, borrow_timeout=3)
+    token = pool.borrow()
+    job = gevent.spawn(in_threads, 1, lambda: fill(pool, 1))
+    eventually(lambda: pool.stats().waiting)
+    pool.discard(token)
+    assert job.get() == [maker.connections[1:]]
+
+
+def test_a_greenlet_that_borrows_while_its_thread_is_ending_keeps_no_loan(new_pool, maker):
+    def hold(turns):
+        for _ in range(turns):
+            gevent.sleep(0)
+        with pool.connection():
+            hang()
+
+    def leave_them():
+        gevent.spawn(hold, 0)
+        eventually(lambda: pool.stats().borrowed)
+        for turns in range(8):
+            gevent.spawn(hold, turns)
+
+    pool = new_pool(max_size=9)
+    fill(pool, 9)
+    assert in_threads(1, leave_them, block=True) == [None]
+    assert_whole(pool, maker)
+
+
+def test_threads_that_have_waited_long_take_turns_on_one_shared_connection(new_pool, monkeypatch):
+    monkeypatch.setattr("greenpool.core.dispatcher.MAX_OVERTAKING", 0)
+    pool = new_pool(maker := MockMaker(Immovable, max_borrowers=5), max_size=1, borrow_timeout=3)
+    with pool.connection():
+        pool.retire_all()
+        job = gevent.spawn(in_threads, 3, lambda: len(fill(pool, 1)))
+        eventually(lambda: pool.stats().waiting == 3)
+    assert (job.get(), maker.attempts) == ([1, 1, 1], 4)
