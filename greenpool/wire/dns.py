@@ -3,7 +3,7 @@
 Everyone who wants a name at the same time shares one lookup. If it is slow, a recent answer serves
 meanwhile, and the question is asked again beside it.
 
-The system's resolver runs on native threads that last only as long as there are questions. A hub's
+The system's resolver runs on native threads that end soon after the last question. A hub's
 own ten would be filled by ten dead names, and would outlive a short-lived thread that used them.
 """
 
@@ -35,8 +35,11 @@ RECENT = 60.0
 MAX_RECENT = 256
 #: Lookups that may run at once. Repeats get only half, so that they keep no new name waiting.
 MAX_THREADS = 128
+#: Seconds for which a thread waits for another question. Starting one costs more than a lookup.
+LINGER = 0.1
 
 _native_lock = get_original("_thread", "RLock")
+_native_signal = get_original("_thread", "allocate_lock")
 _start_thread = get_original("_thread", "start_new_thread")
 
 
@@ -65,12 +68,15 @@ class _Resolver:
         self._running: dict[tuple[str, int, Any], _Lookup] = {}
         self._queue: deque[_Lookup] = deque()
         self._threads = 0
+        #: For each thread that has nothing to do, a lock whose release wakes it.
+        self._idle: list[Any] = []
         on_fork(self, _Resolver._start_afresh)
 
     def _start_afresh(self) -> None:
         """In a forked child, which has none of the threads that were to answer."""
         self._lock = _native_lock()
         self._queue.clear()
+        self._idle.clear()
         self._threads = 0
         while self._running:
             error = _socket.gaierror(_socket.EAI_AGAIN, "the process forked during the lookup")
@@ -110,7 +116,8 @@ class _Resolver:
 
     def _repeat_if_due(self, lookup: _Lookup, age: float) -> None:
         with self._lock:
-            if lookup.repeats and age >= lookup.repeats[-1] and self._threads < MAX_THREADS / 2:
+            busy = self._threads - len(self._idle)
+            if lookup.repeats and age >= lookup.repeats[-1] and busy < MAX_THREADS / 2:
                 lookup.repeats.pop()
                 self._ask(lookup)
 
@@ -118,7 +125,9 @@ class _Resolver:
         if lookup.hub is not None:
             gevent.spawn(self._run, lookup, socket.getaddrinfo)
             return
-        if self._threads < MAX_THREADS:
+        if self._idle:
+            self._idle.pop().release()
+        elif self._threads < MAX_THREADS:
             _start_thread(self._work, ())
             self._threads += 1
         self._queue.append(lookup)
@@ -127,11 +136,18 @@ class _Resolver:
         """The body of a native thread, which must not make a hub."""
         while True:
             with self._lock:
-                if not self._queue:
-                    self._threads -= 1
-                    return
-                lookup = self._queue.popleft()
-            self._run(lookup, _socket.getaddrinfo)
+                lookup = self._queue.popleft() if self._queue else None
+                if lookup is None:
+                    (call := _native_signal()).acquire()
+                    self._idle.append(call)
+            if lookup is not None:
+                self._run(lookup, _socket.getaddrinfo)
+            elif not call.acquire(timeout=LINGER):
+                with self._lock:
+                    if call in self._idle:  # or else it was called at the last moment
+                        self._idle.remove(call)
+                        self._threads -= 1
+                        return
 
     def _run(self, lookup: _Lookup, ask: Callable[..., Any]) -> None:
         answer: list[Any] | Exception

@@ -108,6 +108,16 @@ def test_names_beyond_the_limit_on_threads_wait_their_turn(names, monkeypatch):
     assert [caller.get() for caller in callers] == ["127.0.0.1"] * 10
 
 
+def test_one_thread_answers_questions_that_follow_each_other(names, monkeypatch):
+    monkeypatch.setattr(dns, "LINGER", 30)
+    for _ in range(5):
+        assert dns.resolve("localhost", 80)
+        eventually(lambda: dns._resolver._idle)
+    assert dns._resolver._threads == 1
+    monkeypatch.setattr(dns, "LINGER", 0)
+    assert dns.resolve("localhost", 80)
+
+
 def test_threads_that_look_a_name_up_and_end_leave_nothing(names):
     found = []
 
