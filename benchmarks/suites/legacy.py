@@ -18,6 +18,7 @@ from tests.servers import Certificates, Nginx
 from tests.servers.content import LARGE_JSON, SMALL_BODY, file_content
 
 SIZES = (("64k", "64 KiB", 2000), ("1m", "1 MiB", 300), ("10m", "10 MiB", 50))
+HEADLINES = ("Session, ordinary GET", "PoolManager, small GET")
 COOKIES = ("/cookies",)
 #: A reply that renews a session cookie, and one with the fields that S3 sends with an object.
 LOCATIONS = f"""
@@ -51,7 +52,8 @@ def race(work, make, expected, total, target=1, greenlets=GREENLETS):
 
         return run
 
-    return compare(work, contender(True), {"stock": contender(False)}, target=target, rounds=5)
+    ours, peers = contender(True), {"stock": contender(False)}
+    return compare(work, ours, peers, target=target, rounds=5, headline=work in HEADLINES)
 
 
 def pool_calls(url, path, options, send):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from greenpool.core.stats import Stats
@@ -62,9 +63,12 @@ class SharingSessions:
         self._shared_idle = shared_idle
 
     def __getattr__(self, name: str) -> Any:
+        # Anyone else gets the real class, and may mock its methods.
+        if name == "Session" and sys._getframe(1).f_globals.get("__name__") == "requests.api":
+            return self._new_session
         return getattr(self._module, name)
 
-    def Session(self) -> Any:
+    def _new_session(self) -> Any:
         session = self._module.Session()
         adapters = getattr(session, "adapters", None)
         for adapter in adapters.values() if isinstance(adapters, dict) else ():

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import http.client
 import math
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ import urllib3
 
 from greenpool.integrations.urllib3.heads import frames, host_field, plain_fields
 from greenpool.integrations.urllib3.hooks import Watch
-from greenpool.integrations.urllib3.responses import FastResponse, HTTPResponse, Replay
+from greenpool.integrations.urllib3.responses import FastResponse, HTTPResponse, Replay, is_interim
 from greenpool.integrations.urllib3.sockets import SocketChannel
 from greenpool.wire.errors import BadReply, NoReply
 from greenpool.wire.http1 import JOIN_LIMIT, Http1, asks_to_close
@@ -35,8 +34,6 @@ _IDLE = {
     "_HTTPConnection__response": None,
     "_response_options": None,
 }
-
-_is_interim = re.compile(rb"HTTP/\S+\s+1(?!01)\d\d\s").match
 
 
 class ExchangeMixin(_Stock):
@@ -226,7 +223,7 @@ class ExchangeMixin(_Stock):
 
     def _is_100_continue_status(self, line: bytes) -> bool:
         """botocore asks this, and would take any other interim reply for the final one."""
-        return bool(_is_interim(line))
+        return bool(is_interim(line))
 
     def _consume_headers(self, file: Any) -> None:
         """botocore skips an interim reply with this. Its own never stops if the server hangs up."""

@@ -46,6 +46,13 @@ def is_original(function: Any) -> bool:
     return function is _socket.socket.connect
 
 
+def with_globals(function: FunctionType, **names: object) -> FunctionType:
+    """Return a copy of a library's function that finds ``names`` in place of its module's own."""
+    return FunctionType(
+        function.__code__, function.__globals__ | names, None, function.__defaults__
+    )
+
+
 class Watch:
     """Watches some functions, each named by a dotted path that starts at one of ``roots``."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, cast
 
 import urllib3
@@ -16,6 +16,7 @@ from greenpool.integrations.urllib3.pools import adopt
 
 _STOCK_KEYS = tuple(key_fn_by_scheme.values())
 _STOCK_FIND = urllib3.PoolManager.connection_from_pool_key
+_MAX_KEYS = 64
 
 
 def take_options(keywords: dict[str, Any]) -> DropInOptions:
@@ -42,11 +43,7 @@ def remembering_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     def connection_from_context(manager: Any, request_context: dict[str, Any]) -> Any:
         try:
-            make_key = manager.key_fn_by_scheme[request_context["scheme"]]
-            settings = request_context
-            if type(options := settings.get("socket_options")) is list:  # as botocore gives them
-                settings = {**settings, "socket_options": tuple(options)}
-            key = make_key in _STOCK_KEYS and _key_for(make_key, *settings.items())
+            key = _key_for(manager, request_context)
         except (KeyError, TypeError):  # a setting that cannot be hashed, or one to complain of
             key = None
         if not key:
@@ -64,9 +61,19 @@ def remembering_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
     return connection_from_context
 
 
-@lru_cache(maxsize=256)
-def _key_for(make_key: Callable[[dict[str, Any]], object], *items: tuple[str, Any]) -> object:
-    return make_key(dict(items))
+def _key_for(manager: Any, context: dict[str, Any]) -> object:
+    """Keys can hold passwords and TLS contexts, so only their own manager remembers them."""
+    make_key = manager.key_fn_by_scheme[context["scheme"]]
+    if make_key not in _STOCK_KEYS:
+        return None
+    if type(options := context.get("socket_options")) is list:  # as botocore gives them
+        context = {**context, "socket_options": tuple(options)}
+    keys = vars(manager).setdefault("_greenpool_keys", {})
+    if (key := keys.get(settings := tuple(context.items()))) is None:
+        if len(keys) >= _MAX_KEYS:
+            keys.clear()
+        key = keys[settings] = make_key(context)
+    return key
 
 
 class PoolManager(urllib3.PoolManager):

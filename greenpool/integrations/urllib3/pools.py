@@ -50,6 +50,15 @@ else:
 _SEAMS = frozenset({"_get_conn", "_put_conn", "_new_conn", "_make_request", "QueueCls"})
 #: What requests and botocore change on a pool before each request. The files come first.
 _MUTABLE = ("ca_certs", "ca_cert_dir", "cert_file", "key_file", "cert_reqs")
+#: The rest of a pool's TLS settings. Programs reach them by replacing the adapter's methods.
+_FIXED = (
+    "assert_fingerprint",
+    "assert_hostname",
+    "key_password",
+    "ssl_maximum_version",
+    "ssl_minimum_version",
+    "ssl_version",
+)
 
 #: Methods that change nothing on the server (RFC 9110, section 9.2.1).
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
@@ -58,6 +67,7 @@ _STOCK_MODULE = vars(connectionpool)
 _MAKER = HolderMaker()
 
 _settings_of = attrgetter(*_MUTABLE)
+_fixed_settings_of = attrgetter(*_FIXED)
 _logs_in = re.compile(r"authorization: *(?:b['\"])?(?:ntlm|negotiate|kerberos)\b", re.I).search
 
 #: ``urlopen`` works out a request's timeout just before ``_get_conn``, but does not pass it.
@@ -206,6 +216,8 @@ class PoolMixin(_Stock):
         if self._shared_idle:
             origin = self._origin()
             route = (repr(self.conn_kw), *self.proxy_headers.items())
+            if settings:
+                route += _fixed_settings_of(self)
             key = (origin, route, settings, file_versions(*settings[:4]))
             idle = min(self._shared_idle, family.options.idle_timeout)
             return family.shared_pool(key, origin, _MAKER, idle_timeout=idle)

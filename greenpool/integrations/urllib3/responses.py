@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import http.client
 import io
+import re
 import socket
 from collections.abc import Callable
 from typing import Any
 
 import urllib3
 
-from greenpool.wire.channel import Channel
+from greenpool.integrations.urllib3.sockets import SocketChannel
 from greenpool.wire.errors import BadReply
 from greenpool.wire.http1_reply import Http1Reply
 from greenpool.wire.urllib3_reply import Urllib3Response
 
 _MAX_INTERIM_REPLIES = 100
+
+is_interim = re.compile(rb"HTTP/\S+\s+1(?!01)\d\d\s").match
+_find_blank_line = re.compile(rb"\n\r?\n").search
 
 
 class HTTPResponse(urllib3.HTTPResponse):
@@ -50,7 +54,9 @@ class Replay(socket.SocketIO):
     Without a ``reply``, ``http.client`` is on its own, and the connection is not used again.
     """
 
-    def __init__(self, sock: Any, channel: Channel, heard: bytes, reply: Http1Reply | None) -> None:
+    def __init__(
+        self, sock: Any, channel: SocketChannel, heard: bytes, reply: Http1Reply | None
+    ) -> None:
         super().__init__(sock, "rwb")
         self._channel = channel
         self._heard = io.BytesIO(heard)
@@ -61,6 +67,7 @@ class Replay(socket.SocketIO):
         self, kind: Callable[..., http.client.HTTPResponse], *args: Any, **kwargs: Any
     ) -> http.client.HTTPResponse:
         """Return a response of the class ``kind``, with the final head read. May yield."""
+        self._skip_interim_replies()
         response = kind(*args, **kwargs)
         response.fp.close()
         response.fp = io.BufferedReader(self)
@@ -89,6 +96,14 @@ class Replay(socket.SocketIO):
             raise BadReply("the connection ended in the middle of a chunked body")
         self._ended = True
         return 0
+
+    def _skip_interim_replies(self) -> None:
+        """Spare ``http.client`` those that were read already: it is slow, and would not yield."""
+        heard, start = self._heard.getvalue(), 0
+        while is_interim(heard, start) and (blank := _find_blank_line(heard, start)):
+            start = blank.end()
+            self._channel.share_turn()
+        self._heard.seek(start)
 
     def _receive_into(self, view: memoryview) -> int:
         reply = self._reply

@@ -18,7 +18,7 @@ from gevent.monkey import get_original
 from urllib3.util import connection
 
 from greenpool.core.threads import thread_of
-from greenpool.integrations.urllib3.hooks import dialing
+from greenpool.integrations.urllib3.hooks import dialing, with_globals
 from greenpool.wire import dns, tcp
 from greenpool.wire.channel import Channel
 from greenpool.wire.http1 import PEER_GONE
@@ -101,14 +101,8 @@ def _prepare(sock: Any) -> None:
 def _cooperative(new_conn: FunctionType, create_connection: FunctionType) -> Callable[[Any], Any]:
     """Return urllib3's own code, errors and all, with greenpool's lookups and sockets in it."""
     ours = {**vars(_socket), "getaddrinfo": dns.getaddrinfo, "socket": _NewSocket}
-    create = _with_globals(create_connection, socket=SimpleNamespace(**ours))
-    return _with_globals(new_conn, connection=SimpleNamespace(create_connection=create))
-
-
-def _with_globals(function: FunctionType, **names: object) -> FunctionType:
-    return FunctionType(
-        function.__code__, function.__globals__ | names, None, function.__defaults__
-    )
+    create = with_globals(create_connection, socket=SimpleNamespace(**ours))
+    return with_globals(new_conn, connection=SimpleNamespace(create_connection=create))
 
 
 class SocketChannel(Channel):
@@ -128,6 +122,10 @@ class SocketChannel(Channel):
         thread_of(get_hub())
         Channel.move(self)
 
+    def share_turn(self) -> None:
+        """Let other greenlets run, if this one has had the event loop for long. May yield."""
+        self._turn.share()
+
     def recv_nowait(self) -> bytes | None:
         data = Channel.recv_nowait(self)
         if data and self.heard is not None:
@@ -138,7 +136,7 @@ class SocketChannel(Channel):
         """Send ``data``, without listening meanwhile. May yield."""
         try:
             while data:
-                self._turn.share()  # a fast reader never makes us wait
+                self.share_turn()  # a fast reader never makes us wait
                 piece = data if len(data) <= _MOST_AT_ONCE else memoryview(data)[:_MOST_AT_ONCE]
                 if count := self.send_nowait(piece):
                     data = b"" if count == len(data) else memoryview(data)[count:]

@@ -20,6 +20,7 @@ from botocore.awsrequest import AWSHTTPConnectionPool, AWSHTTPSConnectionPool
 import greenpool
 from greenpool.http import Client, RequestError
 from greenpool.makers import Urllib3Maker
+from tests.recorder import OK, Recorder
 from tests.support import ScriptedServer
 
 CALLERS, CALLS = 4, 40
@@ -223,3 +224,9 @@ def test_each_caller_gets_its_own_whole_reply_or_an_error(path, scheme, certs, r
         gevent.joinall(callers, raise_error=True)
     assert server.sent_after_an_upgrade == []
     assert server.accepted < 0.8 * CALLERS * CALLS, "hardly any connection was used again"
+
+
+def test_a_flood_of_sloppy_interim_replies_is_skipped(patch, either_path):
+    flood = (b"HTTP/1.1 103 Early Hints\n" + b"a:\n" * 200 + b"\n") * 200
+    with Recorder(flood + OK) as server:
+        assert requests.get(server.url, timeout=20).text == "ok"

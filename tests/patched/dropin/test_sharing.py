@@ -111,6 +111,24 @@ def test_a_verified_call_never_gets_a_connection_that_was_trusted_otherwise(ngin
             requests.get(url)
 
 
+def test_a_call_never_gets_a_connection_whose_name_check_was_switched_off(certs, monkeypatch):
+    def lax(adapter, *args, **options):
+        stock(adapter, *args, **options, assert_hostname=False)
+
+    stock = requests.adapters.HTTPAdapter.init_poolmanager
+    with Recorder(tls=certs.server_context()) as server:
+        with monkeypatch.context() as changes:
+            changes.setattr(requests.adapters.HTTPAdapter, "init_poolmanager", lax)
+            requests.get(server.url, verify=certs.ca)
+        requests.get(server.url, verify=certs.ca)
+    assert server.connections == [1, 2]
+
+
+def test_a_sessions_method_can_be_mocked_by_way_of_the_api_module(monkeypatch):
+    monkeypatch.setattr(requests.api.sessions.Session, "send", lambda *args, **options: "mocked")
+    assert requests.get("http://127.0.0.1:9/") == "mocked"
+
+
 def test_each_call_presents_its_own_client_certificate(nginx, certs, tmp_path):
     def subject(cert):
         return requests.get(nginx.mtls_url, verify=certs.ca, cert=cert).text

@@ -1,19 +1,24 @@
 """The short cuts in requests give what requests gives, and notice every change at once."""
 
+import gc
 import http.cookiejar
 import os
 import random
+import sys
 import time
 import urllib.parse
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import requests
+import urllib3
 
 import greenpool
 from greenpool.integrations.urllib3.shortcuts import SHORTCUTS
 from tests.recorder import Recorder, reply
 
+DROP_IN = "greenpool.integrations.urllib3"
+HOLDERS = (dict, list, set, tuple, type(cache(id)))
 ADAPTER = requests.adapters.HTTPAdapter()
 
 
@@ -26,7 +31,7 @@ def prepared(session, url, **options):
         request = session.prepare_request(requests.Request("GET", url, **options))
         return request.url, list(request.headers.items()), ADAPTER.request_url(request, {})
     except (ValueError, AttributeError) as error:
-        return type(error)
+        return type(error), str(error)
 
 
 def assert_same(cases):
@@ -47,7 +52,14 @@ def test_every_short_cut_fits_the_installed_requests_and_is_undone():
 
 
 def random_url(rng):
-    schemes = [*["http://", "https://"] * 6, "HTTP://", " http://", "http://u:p@", "ftp://"]
+    schemes = [
+        *["http://", "https://"] * 6,
+        "HTTP://",
+        " http://",
+        "http://u:p@",
+        "ftp://",
+        "ftp://[",
+    ]
     hosts = [*["a.test", "a_b.test.", "127.0.0.1"] * 6, "A.test", "é.test", ".a", "[::1]"]
     ports = [*["", ":80", ":65535"] * 6, ":65536", ":080", ":0", ":"]
     steps = [*["/", "/a", "/B-_~", "a.", ":@!$&'()*+,="] * 6, "/.", "/..", "%2f", "%41", *" ;é"]
@@ -80,25 +92,108 @@ def test_headers_are_merged_and_checked_the_same():
 def test_each_call_gets_the_same_cookies():
     choices = {
         "name": "ab",
-        "value": "12",
+        "value": ["1", "2", "a b", "", '"q"'],
         "domain": ["", "a.test", ".a.test", "www.a.test"],
         "path": ["/", "/", "", "/api", "/api/", "/a%2Fb"],
         "secure": [False, True],
-        "port": [None, None, "8080"],
-        "expires": [None, None, 1, 2**33],
-        "version": [0, 0, 0, 1],
+        "port": [*[None] * 9, "8080"],
+        "expires": [*[None, 2**33] * 4, 1],
+        "version": [*[0] * 9, 1],
     }
     rng, cases = random.Random(1), []
     for _ in range(60):
         session = requests.Session()
-        for _ in range(rng.randrange(4)):
-            session.cookies.set(**{name: rng.choice(each) for name, each in choices.items()})
-        for origin in ("http://a.test", "https://a.test", "http://www.a.test:8080"):
+        for _ in range(rng.randrange(5)):
+            cookie = session.cookies.set(**{key: rng.choice(each) for key, each in choices.items()})
+            cookie.value = rng.choice([*[cookie.value] * 9, None])
+        for origin in (
+            "http://a.test",
+            "https://a.test",
+            "http://www.a.test:8080",
+            "http://ba.test",
+        ):
             for path in ("/", "/api", "/apis", "/api/1", "/a%2fb/c"):
                 cases.append(partial(prepared, session, origin + path))
         for headers in ({"Host": "other.test"}, {"Cookie": "own=1"}):
             cases.append(partial(prepared, session, "http://a.test/", headers=headers))
     assert_same(cases)
+
+
+def test_random_calls_send_the_same_bytes_or_fail_the_same():
+    def random_call():
+        names = [*["X-A", "Host", "User-Agent", "Accept-Encoding", "Cookie"] * 3, b"X-B", "X A"]
+        values = [*["1", "a b", None] * 3, "", "é", "€", b"\xe9", "a\tb", "a\0", "a\r\n b", 5]
+        bodies = [
+            *({"data": each} for each in (None, "", "é", b"", b"a" * 70_000, {"a": "é b"}, 5)),
+            *({"json": each} for each in ({}, {"é": 1}, float("nan"))),
+            {"data": bytearray(b"ab")},
+        ]
+        return {
+            "method": rng.choice(["GET", "get", "POST", "PUT", "DELETE", "PURGE"]),
+            "url": server.url + "/" + random_url(rng).partition("//")[2],
+            "headers": {rng.choice(names): rng.choice(values) for _ in range(rng.randrange(3))},
+            "params": rng.choice([None, {"q": "a b", "n": [1, None]}, "a=%41"]),
+            "cookies": rng.choice([None, {"c": "1"}, {"b": "é;"}, {"c": 5}]),
+            "auth": rng.choice([None, None, ("u", "p")]),
+            **rng.choice(bodies),
+        }
+
+    def outcomes():
+        with requests.Session() as session:
+            for call in calls:
+                try:
+                    response = session.request(**call, timeout=20)
+                except Exception as error:
+                    yield type(error), str(error)
+                else:
+                    yield server.requests.pop()[1], response.headers, session.cookies.items()
+
+    rng = random.Random(1)
+    with Recorder(reply(b"", b"Set-Cookie: a=1; Path=/", b"Set-Cookie: b=2")) as server:
+        calls = [random_call() for _ in range(200)]
+        stock = list(outcomes())
+        with greenpool.patch_urllib3():
+            for call, ours, theirs in zip(calls, outcomes(), stock, strict=True):
+                assert ours == theirs, call
+    assert 50 < sum(type(each[0]) is bytes for each in stock) < 190
+
+
+def test_any_name_can_be_a_keyword_for_a_header(patch):
+    assert requests.structures.CaseInsensitiveDict(stock="1") == {"Stock": "1"}
+
+
+def test_a_subclass_that_encodes_parameters_its_own_way_is_obeyed():
+    class Unquoted(requests.PreparedRequest):
+        _encode_params = staticmethod(lambda params: "q=a b")
+
+    def case():
+        (request := Unquoted()).prepare_url("http://a.test/", {"q": 1})
+        return request.url
+
+    assert_same([case])
+
+
+def test_no_secret_is_kept_apart_from_its_owner(patch, monkeypatch):
+    def held(*others):
+        """Search the containers and caches in the drop-in's modules."""
+        modules = [each for name, each in sys.modules.items() if name.startswith(DROP_IN)]
+        texts, seen, left = [], set(), [*map(vars, modules), *others]
+        while left:
+            inner = gc.get_referents(*left)
+            texts += (os.fsdecode(each) for each in inner if type(each) in (str, bytes))
+            left = [each for each in inner if isinstance(each, HOLDERS) and id(each) not in seen]
+            seen.update(map(id, left))
+        return [secret for secret in secrets if secret in "".join(texts)]
+
+    secrets = variable, proxy, cookie, password = [f"secret-{n}" for n in range(4)]
+    monkeypatch.setenv("API_KEY", variable)
+    monkeypatch.setenv("ftp_proxy", proxy)
+    with Recorder() as server, requests.Session() as session:
+        session.get(server.url, cookies={"id": cookie})
+    manager = urllib3.PoolManager(key_password=password)
+    manager.connection_from_url("https://a.test")
+    assert held() == []
+    assert held(vars(manager)) == [password]
 
 
 def test_a_cookie_is_not_sent_once_it_has_expired_or_changed(patch, monkeypatch):
@@ -138,7 +233,12 @@ def test_a_changed_proxy_setting_takes_effect_on_the_next_call(patch, monkeypatc
         assert route() == "ok"
         monkeypatch.delenv("NO_PROXY")
         assert route() == "proxied"
+        monkeypatch.setenv("http_proxy", "")
+        assert route() == "ok"
         monkeypatch.delenv("http_proxy")
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        assert route() == "proxied"
+        monkeypatch.setenv("REQUEST_METHOD", "GET")  # under CGI, a client can set HTTP_PROXY
         assert route() == "ok"
         with monkeypatch.context() as changes:
             changes.setattr(os, "environ", {"http_proxy": proxy.url})

@@ -44,5 +44,10 @@ class Shortcut:
         return short_cut
 
 
+def splits_cleanly(url: object) -> bool:
+    """Say whether ``urlparse`` would accept ``url``, so that skipping it hides no error."""
+    return type(url) is str and url.isascii() and "[" not in url and "]" not in url
+
+
 def _parameters(function: Callable[..., Any]) -> list[str]:
     return list(signature(function).parameters)

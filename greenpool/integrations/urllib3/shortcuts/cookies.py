@@ -1,30 +1,30 @@
-"""Finding that a reply sets no cookie, and that a request gets the same ones as the last."""
+"""Finding that a reply sets no cookie, and which of them a request gets."""
 
 from __future__ import annotations
 
 import re
 import time
+from functools import lru_cache
 from http.cookiejar import Cookie, DefaultCookiePolicy
-from operator import attrgetter
 from typing import Any
+from urllib.request import Request
 
 from requests import adapters, models, sessions
-from requests.cookies import RequestsCookieJar
+from requests.cookies import RequestsCookieJar, create_cookie
+from requests.structures import CaseInsensitiveDict
 
 from greenpool.integrations.urllib3.responses import FastResponse
-from greenpool.integrations.urllib3.shortcuts.base import Shortcut
+from greenpool.integrations.urllib3.shortcuts.base import Shortcut, splits_cleanly
 
-_MAX_REMEMBERED = 256
-_DEFAULT_POLICY = vars(DefaultCookiePolicy())
+#: Beyond this, the policy's own way of passing over whole domains is faster.
+_MAX_DOMAINS = 16
+_POLICY = DefaultCookiePolicy()
 
-_split_url = re.compile(r"(https?://[^/?#]+)(/[^?#]*)").match
-#: All that the default policy reads of a cookie, and all that goes in the header.
-_facts_of = attrgetter("name", "value", "domain", "domain_specified", "path", "port", "secure")
-
-_headers: dict[tuple[Any, ...], str | None] = {}
+#: A URL's origin, if it has no login, and its path.
+_split_url = re.compile(r"(https?://[-\w.:]+)(/[^?#]*)", re.ASCII).match
 
 
-def _extract(stock: Any, jar: Any, request: Any, response: Any) -> None:
+def _extract(stock: Any, /, jar: Any, request: Any, response: Any) -> None:
     if type(jar) is RequestsCookieJar and type(response) is FastResponse:
         file: Any = response._original_response
         # Once ``msg`` has been made, a hook may have added cookies to it.
@@ -33,47 +33,69 @@ def _extract(stock: Any, jar: Any, request: Any, response: Any) -> None:
     stock(jar, request, response)
 
 
-def _header(stock: Any, jar: Any, request: Any) -> Any:
-    if type(jar) is not RequestsCookieJar:
+def _header(stock: Any, /, jar: Any, request: Any) -> Any:
+    if type(jar) is not RequestsCookieJar or not splits_cleanly(request.url):
         return stock(jar, request)
-    if not jar._cookies:  # type: ignore[attr-defined]
+    chosen = _choose(jar, request) if jar._cookies else []  # type: ignore[attr-defined]
+    if chosen is None:
+        return stock(jar, request)
+    if not chosen:
         return None
-    key = _deciding_facts(jar, request)
-    if key is None:
-        return stock(jar, request)
-    try:
-        return _headers[key]
-    except KeyError:
-        if len(_headers) >= _MAX_REMEMBERED:
-            _headers.clear()
-    _headers[key] = header = stock(jar, request)
-    return header
+    chosen.sort(key=lambda cookie: -len(cookie.path))
+    return "; ".join([f"{cookie.name}={cookie.value}" for cookie in chosen])
 
 
-def _deciding_facts(jar: Any, request: Any) -> tuple[Any, ...] | None:
-    """Return all that the ``Cookie`` header depends on, or ``None`` if that is not so simple."""
-    policy, given, url = jar._policy, request.headers._store, _split_url(request.url)
-    if type(policy) is not DefaultCookiePolicy or vars(policy) != _DEFAULT_POLICY:
+def _choose(jar: Any, request: Any) -> list[Cookie] | None:
+    """Return the cookies for a request, or ``None`` if anything about them is unusual."""
+    policy, given, url = jar._policy, request.headers, _split_url(request.url)
+    if type(policy) is not DefaultCookiePolicy or vars(policy) != vars(_POLICY):
         return None
-    if url is None or "host" in given or "cookie" in given:
+    if url is None or type(given) is not CaseInsensitiveDict or len(jar._cookies) > _MAX_DOMAINS:
         return None
-    facts, longest, soon = [], 0, time.time() + 1
-    for cookie in jar:
-        if type(cookie) is not Cookie or cookie.version != 0:
-            return None
-        if cookie.expires is not None and cookie.expires <= soon:
-            return None
-        if cookie.path != "/":
+    if "host" in given._store or "cookie" in given._store:
+        return None
+    chosen, now = [], time.time()
+    for domain, paths in jar._cookies.items():
+        for path, cookies in paths.items():
             # The character after the cookie's path counts too, and may be a percent escape.
-            longest = max(longest, len(cookie.path) + 3)
-        facts.append(_facts_of(cookie))
-    return url[1], url[2][:longest], *facts
+            start = url[1] + url[2][: 1 if path == "/" else len(path) + 3]
+            for cookie in cookies.values():
+                if not (_is_ordinary(cookie, now) and cookie.domain == domain):
+                    return None
+                if _goes_to(start, domain, path, bool(cookie.secure)):
+                    chosen.append(cookie)
+    return chosen
+
+
+def _is_ordinary(cookie: Any, now: float) -> bool:
+    return (
+        type(cookie) is Cookie
+        and type(cookie.name) is type(cookie.value) is str
+        and cookie.version == 0
+        and not cookie.port
+        and (cookie.expires is None or cookie.expires > now)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _goes_to(url: str, domain: str, path: str, secure: bool) -> bool:
+    """Ask the default policy about a blank cookie, so that nothing of a real one is remembered."""
+    policy: Any = _POLICY
+    request, blank = Request(url), create_cookie("", "", domain=domain, secure=secure)
+    return bool(
+        policy.domain_return_ok(domain, request)
+        and policy.path_return_ok(path, request)
+        and policy.return_ok_secure(blank, request)
+        and policy.return_ok_domain(blank, request)
+    )
 
 
 _JAR = "requests.cookies.RequestsCookieJar"
 _EXTRACTING = (f"{_JAR}.extract_cookies", f"{_JAR}.make_cookies")
 _CHOOSING = (
     f"{_JAR}.add_cookie_header",
+    f"{_JAR}._cookie_attrs",
+    "http.cookiejar.Cookie.is_expired",
     *(
         f"http.cookiejar.DefaultCookiePolicy.{name}"
         for name in vars(DefaultCookiePolicy)

@@ -1,73 +1,94 @@
-"""Looking for proxies and for ``.netrc``, which takes a third of an ordinary call."""
+"""Looking for proxies and for ``.netrc``, which takes a third of an ordinary call.
+
+Only the names of variables are remembered. Their values may be secrets, and are read each time.
+"""
 
 from __future__ import annotations
 
 import os
 import urllib.request
-from itertools import repeat
-from typing import Any, NamedTuple
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
 
 from requests import sessions, utils
 
-from greenpool.integrations.urllib3.shortcuts.base import Shortcut
+from greenpool.integrations.urllib3.hooks import with_globals
+from greenpool.integrations.urllib3.shortcuts.base import Shortcut, splits_cleanly
 
 _urllib: Any = urllib.request
 _scan = _urllib.getproxies_environment
 _utils: Any = utils
 _NETRC_FILES = (".netrc", "_netrc")
 _environ: Any = os.environ
+_HOME, _NETRC = map(_environ.encodekey, ("HOME", "NETRC"))
+#: A process that has changed its user opens files as the new one.
+_AS_OPEN_DOES = os.access in os.supports_effective_ids
+
+#: The names in the environment, as it stores them, and those of them that concern proxies.
+_names: tuple[list[Any], list[str]] = ([], [])
 
 
-class _Findings(NamedTuple):
-    """What follows from one state of the environment."""
-
-    variables: dict[Any, Any]
-    proxies: dict[str, str]
-    #: Where requests looks for a ``.netrc``, if the environment alone says so.
-    netrc_paths: list[str]
-
-
-_last = _Findings({None: None}, {}, [])
+def _proxy_variables() -> list[str]:
+    global _names
+    known, chosen = _names
+    if (present := list(_environ._data)) != known:
+        names = map(_environ.decodekey, present)
+        chosen = [name for name in names if name.lower().endswith("_proxy")]
+        _names = present, chosen
+    return chosen
 
 
-def _findings() -> _Findings:
-    """Comparing the whole environment with a copy is far faster than reading it."""
-    global _last
-    found = _last
-    while found.variables != _environ._data:  # again afterwards, since threads may change it
-        variables = _environ._data.copy()
-        chosen = _environ.get("NETRC")
-        paths = [f"~/{name}" for name in _NETRC_FILES] if chosen is None else [chosen]
-        paths = [os.path.expanduser(path) for path in paths if "HOME" in _environ]
-        _last = found = _Findings(variables, _scan(), paths)
-    return found
-
-
-def _proxies(stock: Any) -> Any:
+def _proxies(stock: Any, /) -> Any:
     # macOS and Windows also consult the system's settings, in a function of their own.
-    return _findings().proxies.copy() if stock is _scan and os.environ is _environ else stock()
+    if stock is not _scan or _urllib.os.environ is not _environ:
+        return stock()
+    if not (names := _proxy_variables()):
+        return {}
+    few = {
+        name: value
+        for name in (*names, "REQUEST_METHOD")  # which makes urllib distrust HTTP_PROXY
+        if (value := _environ.get(name)) is not None
+    }
+    return with_globals(stock, os=SimpleNamespace(environ=few))()
 
 
-def _bypass(stock: Any, host: str, proxies: Any = None) -> Any:
+def _bypass(stock: Any, /, host: str, proxies: Any = None) -> Any:
     return stock(host, _proxies(_urllib.getproxies_environment) if proxies is None else proxies)
 
 
-def _proxies_for(stock: Any, url: str, no_proxy: Any = None) -> Any:
-    return stock(url, no_proxy) if _utils.getproxies() else {}
+def _proxies_for(stock: Any, /, url: str, no_proxy: Any = None) -> Any:
+    if no_proxy is None and splits_cleanly(url) and not _utils.getproxies():
+        return {}
+    return stock(url, no_proxy)
 
 
-def _netrc_login(stock: Any, url: str, raise_errors: bool = False) -> Any:
-    paths = (
-        os.environ is _environ and _utils.NETRC_FILES == _NETRC_FILES and _findings().netrc_paths
-    )
-    if paths and not any(map(os.access, paths, repeat(os.F_OK))):
-        return None
-    return stock(url, raise_errors)
+def _netrc_login(stock: Any, /, url: str, raise_errors: bool = False) -> Any:
+    variables = _environ._data
+    if (
+        _utils.os.environ is not _environ
+        or _utils.NETRC_FILES != _NETRC_FILES
+        or _NETRC in variables
+        or os.name != "posix"
+        or not (home := variables.get(_HOME))
+    ):
+        return stock(url, raise_errors)
+    for path in _netrc_paths(home):
+        if os.access(path, os.F_OK, effective_ids=_AS_OPEN_DOES):
+            return stock(url, raise_errors)
+    return None
 
+
+@lru_cache(maxsize=1)
+def _netrc_paths(home: Any) -> list[str]:
+    return [os.path.join(_environ.decodevalue(home), name) for name in _NETRC_FILES]
+
+
+_LOOKING = ("requests.utils.os.path.exists", "requests.utils.os.path.expanduser")
 
 SHORTCUTS = (
     Shortcut(utils, "getproxies", _proxies),
     Shortcut(utils, "proxy_bypass", _bypass, "urllib.request.getproxies_environment"),
     Shortcut(sessions, "get_environ_proxies", _proxies_for, "requests.utils.should_bypass_proxies"),
-    Shortcut(sessions, "get_netrc_auth", _netrc_login, "os.path.exists", "os.path.expanduser"),
+    Shortcut(sessions, "get_netrc_auth", _netrc_login, *_LOOKING),
 )

@@ -11,7 +11,7 @@ from requests.structures import CaseInsensitiveDict
 from urllib3 import HTTPHeaderDict
 
 from greenpool.integrations.urllib3.hooks import Watch
-from greenpool.integrations.urllib3.shortcuts.base import Shortcut
+from greenpool.integrations.urllib3.shortcuts.base import Shortcut, splits_cleanly
 
 #: No login, escape, dot segment or fragment, and nothing to quote or to put in lower case.
 _is_normal = re.compile(
@@ -25,7 +25,7 @@ _fields = Watch("headers.__setitem__", headers=CaseInsensitiveDict)
 
 
 def _merge(
-    stock: Any, request_setting: Any, session_setting: Any, dict_class: Any = OrderedDict
+    stock: Any, /, request_setting: Any, session_setting: Any, dict_class: Any = OrderedDict
 ) -> Any:
     if session_setting is None:
         return request_setting
@@ -42,9 +42,9 @@ def _merge(
     return stock(request_setting, session_setting, dict_class)
 
 
-def _prepare_url(stock: Any, self: Any, url: Any, params: Any) -> None:
+def _prepare_url(stock: Any, /, self: Any, url: Any, params: Any) -> None:
     normal = type(url) is str and type(params) in (dict, OrderedDict) and _is_normal(url)
-    if not normal or int(normal["port"] or 0) > 65535:
+    if not normal or type(self) is not PreparedRequest or int(normal["port"] or 0) > 65535:
         stock(self, url, params)
     elif params and (query := self._encode_params(params)):
         self.url = f"{url}{'&' if normal['query'] else '?'}{query}"
@@ -52,7 +52,7 @@ def _prepare_url(stock: Any, self: Any, url: Any, params: Any) -> None:
         self.url = url
 
 
-def _prepare_headers(stock: Any, self: Any, headers: Any) -> None:
+def _prepare_headers(stock: Any, /, self: Any, headers: Any) -> None:
     if type(headers) is CaseInsensitiveDict and _fields.untouched():
         for name, value in headers._store.values():
             if not (type(name) is type(value) is str and _is_plain_field(f"{name}\n{value}")):
@@ -63,7 +63,7 @@ def _prepare_headers(stock: Any, self: Any, headers: Any) -> None:
     stock(self, headers)
 
 
-def _fill(stock: Any, self: Any, data: Any = None, **kwargs: Any) -> None:
+def _fill(stock: Any, /, self: Any, data: Any = None, **kwargs: Any) -> None:
     if (
         type(self) is CaseInsensitiveDict
         and type(data) is HTTPHeaderDict
@@ -85,19 +85,19 @@ def _holding(store: Any) -> CaseInsensitiveDict[Any]:
     return headers
 
 
-def _login_in(stock: Any, url: Any) -> Any:
-    return ("", "") if type(url) is str and "@" not in url else stock(url)
+def _login_in(stock: Any, /, url: Any) -> Any:
+    return ("", "") if splits_cleanly(url) and "@" not in url else stock(url)
 
 
-def _target(stock: Any, self: Any, request: Any, proxies: Any) -> Any:
-    url = type(request) is PreparedRequest and _is_normal(request.url or "")
+def _target(stock: Any, /, self: Any, request: Any, proxies: Any) -> Any:
+    url = type(request) is PreparedRequest and type(request.url) is str and _is_normal(request.url)
     if url and not vars(adapters)["select_proxy"](request.url, proxies):
         return url["target"]
     return stock(self, request, proxies)
 
 
-def _select_proxy(stock: Any, url: str, proxies: Any) -> Any:
-    return stock(url, proxies) if proxies else None
+def _select_proxy(stock: Any, /, url: str, proxies: Any) -> Any:
+    return stock(url, proxies) if proxies or not splits_cleanly(url) else None
 
 
 SHORTCUTS = (
@@ -117,6 +117,8 @@ SHORTCUTS = (
         "requests.models.parse_url",
         "requests.models.requote_uri",
         "requests.models.urlencode",
+        "requests.utils.quote",
+        "requests.utils.unquote_unreserved",
         "requests.PreparedRequest._encode_params",
     ),
     Shortcut(
