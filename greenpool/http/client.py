@@ -25,7 +25,7 @@ from greenpool.http.settings import (
 )
 from greenpool.http.urls import has_scheme, url_text, with_defaults, with_query
 from greenpool.wire.messages import field_line, token
-from greenpool.wire.origins import Origin, encode_target, split_url
+from greenpool.wire.origins import encode_target, split_url
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -81,17 +81,14 @@ class Client(Settings):
         started = monotonic()
         request = _new(Request)
         request._body = None
-        call = Call(self, request)
-        origin = None
+        call = Call()
+        call.begin(self, request)
         try:
             seconds, call.connect_timeout = (
                 self._timeout if timeout is None else check_timeout(timeout)
             )
             request._method = method if method in _METHODS else token(method, "method").upper()
-            origin, target = self._locate(url)
-            request.origin = origin
-            request._target = with_query(target, params) if params else target
-            lines = self._add_defaults(request, params)
+            lines = self._aim(request, url, params)
             if data is not None or json is not None or files:
                 body, kind = encode_body(data, json, files)
                 request._body = body or None
@@ -108,7 +105,8 @@ class Client(Settings):
             if cookies:
                 call.give_cookies(_cookies_for(request, cookies))
         except (ValueError, TypeError) as error:
-            raise InvalidRequest(str(error), origin.key if origin else "") from None
+            where = request.origin.key if hasattr(request, "origin") else ""
+            raise InvalidRequest(str(error), where) from None
         request.timeout = seconds
         request.deadline = started + seconds
         request.stream = stream
@@ -174,20 +172,20 @@ class Client(Settings):
     def __repr__(self) -> str:
         return f"<Client {self.base_url or 'for any origin'}{' closed' * self.pool.closed}>"
 
-    def _locate(self, url: str) -> tuple[Origin, str]:
+    def _aim(self, request: Request, url: str, params: Any) -> Lines:
+        """Give a request its URL, and its due of the client's headers, parameters and auth."""
         base = self._base
         if type(url) is not str:
             url = url_text(url)
-        if base is not None and url[:1] == "/":
-            return base, encode_target(self._base_path + url)
-        if base is None or has_scheme(url):
-            return split_url(url)
-        start = self._base_target if url[:1] in ("", "?", "#") else f"{self._base_path}/"
-        return base, encode_target(start + url)
-
-    def _add_defaults(self, request: Request, params: Any) -> Lines:
-        """Give a request those of the client's headers, parameters and auth that are its due."""
-        origin, base = request.origin, self._base
+        if base is not None and url and url[0] == "/":
+            origin, target = base, encode_target(self._base_path + url)
+        elif base is None or has_scheme(url):
+            origin, target = split_url(url)
+        else:
+            start = self._base_target if url[:1] in ("", "?", "#") else f"{self._base_path}/"
+            origin, target = base, encode_target(start + url)
+        request.origin = origin
+        request._target = with_query(target, params) if params else target
         credentials = origin.credentials
         if origin is base or base is None or self._scope.is_open or is_within(base, origin):
             lines = self._headers.lines.copy()

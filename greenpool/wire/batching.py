@@ -11,6 +11,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from gevent import get_hub
+
 from greenpool.wire.waiting import Deadlines
 
 #: Requests that follow each other within this many seconds are a burst.
@@ -21,45 +23,41 @@ _SIZE = 32
 _LATE = 0.005
 
 
-class Batch:
-    """One hub's held requests. No method yields."""
+def send_soon(send: Callable[[bool], None]) -> None:
+    """Call ``send(late)``: in a burst before the loop next polls, and else now. Never yields."""
+    hub: Any = get_hub()
+    try:
+        batch: _Batch = hub.greenpool_batch
+    except AttributeError:
+        batch = hub.greenpool_batch = _Batch(hub)
+    last, held = batch.last, batch.held
+    batch.last = now = monotonic()
+    if not batch.waits or now - last > _GAP:
+        if held:
+            batch.send_all()
+        return send(False)
+    if not held:
+        batch.began = now
+        hub.loop.run_callback(batch.send_all)
+    held.append(send)
+    if len(held) >= _SIZE:
+        batch.send_all()
 
-    __slots__ = ("_began", "_deadlines", "_held", "_last", "_loop")
+
+class _Batch:
+    """One hub's held requests."""
+
+    __slots__ = ("began", "held", "last", "waits")
 
     def __init__(self, hub: Any) -> None:
-        self._loop = hub.loop
-        self._deadlines = Deadlines.of(hub)
-        self._held: list[Callable[[bool], None]] = []
-        self._began = self._last = 0.0
+        self.waits = Deadlines.of(hub).waits
+        self.held: list[Callable[[bool], None]] = []
+        #: When the first of them was held, and when the burst last moved.
+        self.began = self.last = 0.0
 
-    @staticmethod
-    def of(hub: Any) -> Batch:
-        try:
-            found: Batch = hub.greenpool_batch
-        except AttributeError:
-            found = hub.greenpool_batch = Batch(hub)
-        return found
-
-    def hold(self, send: Callable[[bool], None]) -> bool:
-        """Call ``send(late)`` before the loop next polls. False: this is no burst, so send now."""
-        last = self._last
-        self._last = now = monotonic()
-        held = self._held
-        if now - last > _GAP or not self._deadlines.waits:
-            if held:
-                self._send_all()
-            return False
-        if not held:
-            self._began = now
-            self._loop.run_callback(self._send_all)
-        held.append(send)
-        if len(held) >= _SIZE:
-            self._send_all()
-        return True
-
-    def _send_all(self) -> None:
-        held, self._held = self._held, []
-        late = monotonic() - self._began > _LATE
+    def send_all(self) -> None:
+        held, self.held = self.held, []
+        late = monotonic() - self.began > _LATE
         for send in held:
             send(late)
-        self._last = monotonic()  # sending is no pause in the burst
+        self.last = monotonic()  # sending is no pause in the burst

@@ -45,18 +45,20 @@ class Channel:
         "_base_timeout",
         "_deadlines",
         "_hub",
-        "_readable",
         "_recv",
         "_recv_into",
         "_send",
         "_turn",
         "closed",
         "deadline",
+        "has_input",
         "sock",
         "timeout",
         "tls",
     )
 
+    #: Says whether a read may give something. This is cheaper than a read that fails.
+    has_input: Callable[[], object]
     _recv: Callable[[int], bytes]
     _recv_into: Callable[[memoryview], int]
     _send: Callable[[bytes | memoryview], int]
@@ -72,7 +74,7 @@ class Channel:
         self.closed = False
         self._hub: Any = None
         self._turn = Turn()
-        self._readable = tcp.readable_probe(outer.fileno())
+        self.has_input = readable = tcp.readable_probe(outer.fileno())
         tls = getattr(outer, "_sslobj", None)
         if outer is not sock:
             tls = InnerTLS(sock, tls, self._peeker())
@@ -83,6 +85,7 @@ class Channel:
             self._recv, self._recv_into, self._send = plain.recv, plain.recv_into, plain.send
         else:
             self._recv, self._recv_into, self._send = tls.read, partial(tls.read, 0), tls.write
+            self.has_input = lambda: readable() or tls.pending()
 
     def set_timeout(self, seconds: float) -> None:
         """Bound each wait. The kernel's patience with unacknowledged data follows it upwards."""
@@ -104,10 +107,6 @@ class Channel:
             return self.recv_nowait() is None
         except OSError:
             return False
-
-    def has_input(self) -> bool:
-        """Say whether a read may give something. This is cheaper than a read that fails."""
-        return bool(self._readable() or (self.tls is not None and self.tls.pending()))
 
     def expect_end(self) -> None:
         """From now on the end of the connection means something, so a cut must raise."""
@@ -167,13 +166,21 @@ class Channel:
         sock = self.sock
         if not get_hub() is sock.hub is self._hub:
             self.move()
-        self._wait(sock._read_event, None)
+        self._wait(sock._read_event)
 
     def wait_to_send(self, *, or_read: bool) -> bool:
         """Yield until there is room to send (True) or, if asked, something to read (False)."""
         self.move()
-        sock = self.sock
-        return self._wait(sock._write_event, sock._read_event if or_read else None)
+        writing, reading = self.sock._write_event, self.sock._read_event
+        if not or_read:
+            return self._wait(writing)
+        if self.closed or reading is None or reading.active:
+            self._refuse(reading)
+        try:
+            reading.start(getcurrent().switch, False)
+            return self._wait(writing)
+        finally:
+            reading.stop()
 
     def has_room_within(self, seconds: float) -> bool:
         """Yield until there is room to send, and say whether that came in time."""
@@ -195,34 +202,29 @@ class Channel:
     def _peeker(self) -> Callable[[], bytes]:
         return partial(self.sock._sock.recv, 1, _socket.MSG_PEEK)
 
-    def _wait(self, event: Any, other: Any) -> bool:
-        if self.closed or event is None:
-            _closed()
-        if event.active or (other is not None and other.active):
-            raise ConcurrentObjectUseError("another greenlet is using this connection")
+    def _wait(self, event: Any) -> bool:
+        if self.closed or event is None or event.active:
+            self._refuse(event)
         now = monotonic()
         end = now + self.timeout
         if self.deadline < end:
             end = self.deadline
-        outcome: bool | None = None
         if now < end:
             resume = getcurrent().switch
-            deadlines = self._deadlines
             try:
-                deadlines.add(resume, end)
                 event.start(resume, True)
-                if other is not None:
-                    other.start(resume, False)
-                outcome = self._hub.switch()
+                outcome: bool | None = self._deadlines.wait(self._hub.switch, resume, end)
             finally:
-                deadlines.remove(resume)
                 event.stop()
-                if other is not None:
-                    other.stop()
-        if outcome is None:
-            raise TimeoutError("timed out")
-        self._turn.ends = 0.0
-        return outcome
+            if outcome is not None:
+                self._turn.ends = 0.0
+                return outcome
+        raise TimeoutError("timed out")
+
+    def _refuse(self, event: Any) -> NoReturn:
+        if self.closed or event is None:
+            _closed()
+        raise ConcurrentObjectUseError("another greenlet is using this connection")
 
 
 def _closed(*args: object) -> NoReturn:

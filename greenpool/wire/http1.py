@@ -8,9 +8,7 @@ import ssl
 from collections.abc import Iterable
 from time import monotonic
 
-from gevent import get_hub
-
-from greenpool.wire.batching import Batch
+from greenpool.wire.batching import send_soon
 from greenpool.wire.channel import Channel
 from greenpool.wire.errors import BadReply, NoReply, Unprocessed
 from greenpool.wire.framing import Body, Piece, in_chunks, measured
@@ -183,8 +181,8 @@ class Http1:
         """Wait for the final reply's head. Yields."""
         channel, reply = self.channel, self._reply
         try:
-            if self._held is not None and not Batch.of(get_hub()).hold(self._send_held):
-                self._send_held(False)
+            if self._held is not None:
+                send_soon(self._send_held)
             data = None
             if not self._early:
                 channel.wait()  # the reply cannot be here yet, and a failed read costs more

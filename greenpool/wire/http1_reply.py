@@ -23,6 +23,7 @@ from greenpool.wire.messages import (
 from greenpool.wire.tidy import tidy
 
 _find_blank_line = re.compile(rb"\n\r?\n").search
+is_interim = re.compile(rb"HTTP/\S+\s+1(?!01)\d\d\s").match
 _BODILESS = frozenset({101, 204, 304})
 _CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 _UNTIL_CLOSE = -1
@@ -44,7 +45,8 @@ class HeadReader:
 
     def __init__(self, max_header_size: int) -> None:
         self._limit = self._room = min(max_header_size, TRUSTED_SIZE)
-        self._buffer = bytearray()
+        #: What has come of a head. ``None`` unless the awaited reply is being read slowly.
+        self._buffer: bytearray | None = None
         #: ``None`` when the last reply left it in the middle of a message.
         self._parser: Any = None
         self._keep_alive: bool | None = None
@@ -54,35 +56,22 @@ class HeadReader:
 
     def feed(self, data: bytes, method: str, channel: Channel) -> Http1Reply | None:
         """Take more bytes, and return the final reply once its head is whole."""
-        while True:
-            end = 0 if self._buffer else data.find(b"\r\n\r\n") + 4
-            head = data[:end]
-            if not (4 <= end <= self._room and self._accepts(head)):
-                end = self._gather(data)
-                if not end:
-                    return None
-                data = bytes(self._buffer)
-                self._buffer.clear()
-                head = self._check_slowly(data[:end])
-            status = self._parser.get_status_code()
-            if status >= 200 or status == 101:
-                break
-            if status < 100:
-                raise BadReply(f"no such status: {status:03}")
-            self.started = True
-            self._room -= max(end, math.ceil(self._limit / _MAX_INTERIM_REPLIES))
-            if self._room <= 0:
-                raise TooLarge(
-                    f"too many interim replies: each uses up at least 1/{_MAX_INTERIM_REPLIES} "
-                    f"of max_header_size, {self._limit} bytes"
-                )
-            data = data[end:]
-        self._room = self._limit
-        self.started = False
+        end = data.find(b"\r\n\r\n") + 4
+        head = data[:end]
+        if (
+            self._buffer is None
+            and 4 <= end <= self._limit
+            and self._accepts(head)
+            and (status := self._parser.get_status_code()) >= 200
+        ):
+            rest = data[end:]
+        elif found := self._feed_slowly(data):
+            status, head, rest = found
+        else:
+            return None
         reply = Http1Reply()
         reply.status = status
-        reply.keep_alive = self._keep_alive is True and not self._sloppy
-        rest = data[end:]
+        reply.keep_alive = self._keep_alive is True
         if reply.begin(channel, method, head, rest, self._limit):
             self._parser.feed_data(rest)  # llhttp steps over it, and is ready for the next head
         else:
@@ -109,9 +98,30 @@ class HeadReader:
             return False
         return True
 
-    def _gather(self, data: bytes) -> int:
-        """Add to a head that is partial or sloppy. Return where it ends, or 0 if it has not."""
-        buffer = self._buffer
+    def _feed_slowly(self, data: bytes) -> tuple[int, bytes, bytes] | None:
+        """Take partial, sloppy and interim heads. Return the final status, head and remainder."""
+        if (buffer := self._buffer) is None:
+            buffer = self._buffer = bytearray()
+        while end := self._gather(buffer, data):
+            head, data = self._mended(bytes(buffer[:end])), bytes(buffer[end:])
+            buffer.clear()
+            status = self._parser.get_status_code()
+            if status >= 200 or status == 101:
+                self._keep_alive = self._keep_alive and not self._sloppy
+                self._buffer, self._room, self.started = None, self._limit, False
+                return status, head, data
+            if status < 100:
+                raise BadReply(f"no such status: {status:03}")
+            self._room -= max(end, math.ceil(self._limit / _MAX_INTERIM_REPLIES))
+            if self._room <= 0:
+                raise TooLarge(
+                    f"too many interim replies: each uses up at least 1/{_MAX_INTERIM_REPLIES} "
+                    f"of max_header_size, {self._limit} bytes"
+                )
+        return None
+
+    def _gather(self, buffer: bytearray, data: bytes) -> int:
+        """Add to a head. Return where it ends, or 0 if it has not."""
         if not buffer:  # line ends may be left over from a miscounted body
             stripped = data.lstrip(b"\r\n")
             self._room -= len(data) - len(stripped)
@@ -126,10 +136,13 @@ class HeadReader:
             raise head_too_large(self._limit)
         return blank.end() if blank else 0
 
-    def _check_slowly(self, head: bytes) -> bytes:
+    def _mended(self, head: bytes) -> bytes:
+        self._parser = None  # it may have seen this head already
         if head.count(b"\n") > MAX_FIELDS:
             raise too_many_fields()
         if not self._accepts(head):
+            if is_interim(head):  # nobody reads its fields, and mending a flood of them is slow
+                head = head.partition(b"\n")[0]
             head = tidy(head)
             if not self._accepts(head, lenient=True):
                 raise BadReply(f"a malformed head: {head.splitlines()[0][:80]!r}")
@@ -154,12 +167,10 @@ class Http1Reply(Reply):
 
         It stands in for ``__init__``, which costs more to call.
         """
-        self._channel = channel
         self.head = text = head.decode("latin-1")
         self.lowered = lowered = text.lower()
         self.trailers = ""
         self.broken = False
-        self._chunks: _Chunks | None = None
         status = self.status
         start = lowered.find("\ncontent-length:") + 16
         try:
@@ -180,11 +191,12 @@ class Http1Reply(Reply):
             return self.keep_alive
         self.pieces = []
         self.complete = False
+        self._channel = channel
+        self._chunks: _Chunks | None = None
         self._left = length
-        named = self.values("transfer-encoding") if length < 0 else []
-        codings = ",".join(named).lower()
-        if len(named) > 1 and set(codings.split(",")) == {"chunked"}:  # a proxy repeated it
-            codings, self.keep_alive = "chunked", False
+        codings = (self.value("transfer-encoding") or "").lower() if length < 0 else ""
+        if "," in codings and {*map(str.lower, self.values("transfer-encoding"))} == {"chunked"}:
+            codings, self.keep_alive = "chunked", False  # a proxy repeated it
         if codings == "chunked":
             self._chunks = _Chunks(self.pieces, max_trailer_size)
             self.keep_alive &= not lowered.startswith("http/1.0")
@@ -207,7 +219,7 @@ class Http1Reply(Reply):
                 chunks.end()
             if chunks.done:
                 self.keep_alive &= not chunks.surplus
-                self.trailers = "".join(chunks.trailers)
+                self.trailers = chunks.trailers
                 self.complete = True
                 self._chunks = None
         elif self._left == _UNTIL_CLOSE:
@@ -281,7 +293,8 @@ class _Chunks:
         self._pieces = pieces
         self._limit = limit
         self._overhead = 0
-        self.trailers: list[str] = []
+        self._fields: list[tuple[bytes, bytes]] = []
+        self.trailers = ""
         self.done = self.surplus = False
         self.on_body = pieces.append
         self.on_chunk_complete = partial(pieces.append, b"")
@@ -292,7 +305,7 @@ class _Chunks:
             lenient_spaces_after_chunk_size=True, lenient_chunked_length=True
         )
         self._parser.feed_data(_CHUNKED_HEAD)
-        self.trailers.clear()
+        self._fields.clear()
 
     def feed(self, data: bytes) -> None:
         count = len(self._pieces)
@@ -304,8 +317,10 @@ class _Chunks:
             self.surplus = True
         # Trailers and chunk extensions could go on for ever without giving any of the body.
         self._overhead = 0 if len(self._pieces) > count else self._overhead + len(data)
-        trailer_size = sum(map(len, self.trailers)) if self.done else 0
-        if max(self._overhead, trailer_size) > self._limit:
+        if self.done and self._fields:
+            self.trailers = b"".join([b"%b: %b\r\n" % f for f in self._fields]).decode("latin-1")
+            self.surplus |= "\ncontent-length:" in f"\n{self.trailers.lower()}"  # that is suspect
+        if self._overhead > self._limit or len(self.trailers) > self._limit:
             raise head_too_large(self._limit)
         if self.done:
             del self._parser  # it refers back to this object
@@ -325,8 +340,7 @@ class _Chunks:
             raise BadReply("a reply that nobody asked for")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.surplus |= name.lower() == b"content-length"  # framing in a trailer is suspect
-        self.trailers.append(f"{name.decode('latin-1')}: {value.decode('latin-1')}\r\n")
+        self._fields.append((name, value))
 
     def on_message_complete(self) -> None:
         self.done = True

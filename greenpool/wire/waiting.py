@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from gevent import get_hub
 
@@ -17,12 +17,13 @@ _SHORTEST, _LONGEST = 0.001, 1e8
 #: Seconds between searches for overdue waits, for each wait. A search takes a tenth of that.
 _SEARCH_GAP = 1e-6
 
+_T = TypeVar("_T")
+
 
 class Deadlines:
-    """The deadlines of one hub's waits. They share a timer, which runs only while there are any.
+    """The deadlines of one hub's waits, which share a timer.
 
     Nearly every wait ends in time, and a timer of its own would be a tenth of a small exchange.
-    No method yields.
     """
 
     __slots__ = ("_due", "_loop", "_timer", "waits")
@@ -42,33 +43,53 @@ class Deadlines:
             found = hub.greenpool_deadlines = Deadlines(hub.loop)
         return found
 
-    def add(self, resume: Callable[[None], object], end: float) -> None:
-        """Call ``resume(None)`` from the hub after the time ``end``, and keep the hub running."""
-        self.waits[resume] = end
-        if end < self._due or self._timer is None:
-            self._set_timer(end, _SHORTEST)
-
-    def remove(self, resume: Callable[[None], object]) -> None:
+    def wait(self, block: Callable[[], _T], resume: Callable[[None], object], end: float) -> _T:
+        """Yield in ``block()``, keeping the hub running. At ``end`` it calls ``resume(None)``."""
         waits = self.waits
-        waits.pop(resume, None)
-        if not waits and (timer := self._timer) is not None:
-            self._timer = None
+        try:
+            if end < self._due:
+                self._set_timer(end, _SHORTEST)
+            elif not waits:
+                self._resume_timer(end)
+            waits[resume] = end
+            return block()
+        finally:
+            waits.pop(resume, None)
+            if not waits:
+                self._rest()
+
+    def _resume_timer(self, end: float) -> None:
+        if self._timer is None:
+            self._set_timer(end, _SHORTEST)
+        else:
+            self._timer.ref = True
+
+    def _rest(self) -> None:
+        """Let the hub end. Only the main loop keeps its timer: another would leak it at its end."""
+        if self._timer is not None and self._loop.default:
+            self._timer.ref = False
+        else:
+            self._drop_timer()
+
+    def _drop_timer(self) -> None:
+        timer, self._timer, self._due = self._timer, None, math.inf
+        if timer is not None:
             timer.close()
 
     def _set_timer(self, end: float, at_least: float) -> None:
-        if self._timer is not None:
-            self._timer.close()
+        self._drop_timer()
         now = monotonic()
         seconds = min(max(end - now, at_least), _LONGEST)
-        self._due = now + seconds
         # With a low priority, data that came during a stall of the hub beats the timer.
         self._timer = self._loop.timer(seconds, 0.0, True, -1)
         self._timer.start(self._expire, update=True)
+        self._due = now + seconds
 
     def _expire(self) -> None:
         # The loop has polled since the timer fell due, but perhaps not since later deadlines.
         passed = min(self._due, monotonic())
-        waits = self.waits
+        if not (waits := self.waits):
+            return self._drop_timer()
         self._set_timer(min(waits.values()), _SHORTEST + len(waits) * _SEARCH_GAP)
         for resume in [resume for resume, end in waits.items() if end <= passed]:
             if waits.get(resume, math.inf) <= passed:  # an earlier one may have ended this wait

@@ -38,7 +38,7 @@ def burst(monkeypatch, cleanup):
 
 
 def has_arrived(sock):
-    return Channel(sock, 1.0).has_input()
+    return bool(Channel(sock, 1.0).has_input())
 
 
 def test_each_request_of_a_burst_goes_out_on_its_own_connection(burst):

@@ -16,27 +16,41 @@ from greenpool.wire.errors import TooLarge
 from greenpool.wire.http1 import Http1
 from greenpool.wire.reply_files import PiecemealFile
 from greenpool.wire.waiting import Deadlines
-from tests.support import eventually, run_python
+from tests.support import run_python
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
-def test_each_deadline_is_met_in_order_and_none_early():
-    def add(seconds):
-        def resume(_):
-            deadlines.remove(resume)
-            met.append((seconds, time.monotonic() >= start + seconds))
+def wait_out(deadlines, end):
+    deadlines.wait(gevent.get_hub().switch, gevent.getcurrent().switch, end)
 
-        deadlines.add(resume, start + seconds)
-        return resume
+
+def test_each_deadline_is_met_in_order_and_none_early():
+    def wait(seconds):
+        wait_out(deadlines, start + seconds)
+        met.append((seconds, time.monotonic() >= start + seconds))
 
     deadlines, met, start = Deadlines(gevent.get_hub().loop), [], time.monotonic()
-    endless = add(math.inf)
-    deadlines.remove(add(0.01))
-    add(0.02), add(0.04), add(0.06)
-    eventually(lambda: len(met) == 3)
-    deadlines.remove(endless)
+    endless = gevent.spawn(wait, math.inf)
+    gevent.spawn(deadlines.wait, lambda: None, met.append, start + 0.01)
+    gevent.joinall([gevent.spawn(wait, seconds) for seconds in (0.02, 0.04, 0.06)], timeout=20)
+    endless.kill()
     assert met == [(0.02, True), (0.04, True), (0.06, True)]
+
+
+def test_a_wait_keeps_the_hub_running_on_a_timer_that_was_at_rest():
+    script = """
+        import time, gevent
+        from greenpool.wire.waiting import Deadlines
+        hub = gevent.get_hub()
+        deadlines, resume = Deadlines(hub.loop), gevent.getcurrent().switch
+        for pause in (0, 0.05):
+            deadlines.wait(lambda: None, resume, time.monotonic() + 0.01)
+            gevent.sleep(pause)
+            end = time.monotonic() + 0.03
+            print(deadlines.wait(hub.switch, resume, end), time.monotonic() >= end)
+    """
+    assert run_python(script).split() == ["None", "True"] * 2
 
 
 def test_no_timer_is_left_to_hold_up_exit():

@@ -115,14 +115,12 @@ class Stream:
             raise TimeoutError("timed out")
         waiter: Any = Waiter(self._hub)
         self._waiter = waiter
-        resume, deadlines = waiter.switch, Deadlines.of(self._hub)
         try:
-            deadlines.add(resume, end)
-            if not waiter.get() and self._waiter is not None:
+            woken = Deadlines.of(self._hub).wait(waiter.get, waiter.switch, end)
+            if not woken and self._waiter is not None:
                 raise TimeoutError("timed out")
         finally:
             self._waiter = None
-            deadlines.remove(resume)
 
     def _count_headers(self, text: str) -> str:
         self._header_size += len(text)
