@@ -33,7 +33,7 @@ from greenpool.wire.origins import basic_credentials, split_url
 from greenpool.wire.tls import Cert, Verify
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 #: Seconds for the whole call, or as in requests a pair: for a connect, and for the rest.
 Timeout = float | tuple[float | None, float | None]
@@ -61,6 +61,16 @@ class Settings:
     proxies = _refused("proxies", "pass proxy to Client()")
     trust_env = _refused("trust_env", "pass it to Client()")
     max_redirects = _refused("max_redirects", "pass it to Client()")
+    hooks = _refused("hooks", "use middleware")
+    # Nor would setting these, and the calls would then go where they were not meant to.
+    proxy = _refused("proxy", "pass it to Client()")
+    transport = _refused("transport", "pass it to Client()")
+    endpoints = _refused("endpoints", "pass it to Client()")
+    unix_socket = _refused("unix_socket", "pass it to Client()")
+    forward_headers = _refused("forward_headers", "pass it to Client()")
+    http2 = _refused("http2", "pass it to Client()")
+    max_header_size = _refused("max_header_size", "pass it to Client()")
+    max_body_size = _refused("max_body_size", "pass it to Client()")
 
     def __init__(
         self,
@@ -132,6 +142,14 @@ class Settings:
         pool: ConnectionPool[HTTPLoan] = ConnectionPool(maker, **pool_options)
         queue_limit = float(pool_options.get("borrow_timeout", math.inf))
         self._transport = Transport(pool, read_timeout, queue_limit, max_body_size)
+
+    def __copy__(self) -> Self:
+        """Share the pool, and nothing that could carry one user's credentials to another."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        twin._headers, twin._params = self._headers.copy(), self._params.copy()
+        twin._cookies = self._cookies.copy()
+        return twin
 
     @property
     def pool(self) -> ConnectionPool[HTTPLoan]:

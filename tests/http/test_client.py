@@ -298,8 +298,10 @@ def test_a_bad_setting_is_named_at_once(options, message):
         Client(**options)
 
 
-@pytest.mark.parametrize("name", ["verify", "cert", "proxies", "trust_env"])
-def test_a_session_attribute_that_would_do_nothing_is_refused(direct, name):
+@pytest.mark.parametrize(
+    "name", ["verify", "cert", "proxies", "trust_env", "hooks", "proxy", "transport"]
+)
+def test_an_attribute_that_would_do_nothing_is_refused(direct, name):
     with pytest.raises(AttributeError, match=f"{name} cannot be set"):
         setattr(direct, name, None)
 
@@ -314,6 +316,17 @@ def test_a_copy_shares_the_pool_and_has_its_own_settings(direct, server):
     seen = [(r.target, extras & set(r.headers), r.connection) for r in server.requests]
     assert seen == [("/v2/", extras, 1), ("/", set(), 1)]
     assert (twin.timeout, direct.timeout, direct.auth) == (5, 60, None)
+
+
+def test_what_a_copy_is_given_or_keeps_does_not_reach_the_original(direct, server):
+    direct.cookies["theme"] = "dark"
+    twin = copy.copy(direct)
+    twin.headers["Authorization"], twin.params["user"], twin.keep_cookies = "ada", "ada", True
+    server.answer(reply(headers={"Set-Cookie": "session=ada"}))
+    twin.get("/")
+    direct.get("/")
+    assert dict(twin.cookies) == {"theme": "dark", "session": "ada"}
+    assert "ada" not in f"{server.last.target} {server.last.headers}"
 
 
 def test_request_options_lists_the_options_of_a_call():
