@@ -5,9 +5,9 @@ from __future__ import annotations
 import codecs
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from email.message import Message
 from functools import lru_cache
 from http.client import responses
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast, overload
@@ -17,7 +17,7 @@ from urllib3 import HTTPHeaderDict
 from greenpool.http.bodies import encode_body
 from greenpool.http.cookies import Cookies, cookie_origin
 from greenpool.http.download import Download, IterableSource
-from greenpool.http.errors import LimitExceeded, RequestError
+from greenpool.http.errors import LimitExceeded, RequestError, TransferError
 from greenpool.http.events import Event, parse_events
 from greenpool.http.headers import Headers, HeaderValues, ResponseHeaders
 from greenpool.http.lines import split
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
 _T = TypeVar("_T")
+# The standard library's parser takes quadratic time: 40 s for a header within the limit.
+_find_charset = re.compile(r"""(?i);\s*charset\s*=\s*["']?([^\s;,"']{1,40})""").search
 
 
 class Timings(NamedTuple):
@@ -264,8 +266,20 @@ class Response:
         return (line.removesuffix(carriage_return) for line in lines)
 
     def iter_events(self) -> Iterator[Event]:
-        """Give each server-sent event as soon as it is whole. Yields."""
-        return self._within_limit(parse_events(self._pieces(None), self._limit()))
+        """Give each server-sent event as soon as it is whole. Yields.
+
+        Another kind of reply is an error, or it would pass for a stream in which nothing happened.
+        """
+        if not self.ok:
+            self._let_go()
+            self.raise_for_status()
+        event = None
+        for event in self._within_limit(parse_events(self._pieces(None), self._limit())):
+            yield event
+        kind = self.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if event is None and kind != "text/event-stream" and self.status_code != 204:
+            message = f"the reply is no stream of events: it is a {self.status_code} of {kind!r}"
+            raise TransferError(message, self._origin(), "body")
 
     def close(self) -> None:
         """Give a streamed response's connection back. What was not read of it is dropped."""
@@ -284,6 +298,17 @@ class Response:
 
     def __iter__(self) -> Iterator[bytes]:
         return self.iter_content()
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle may go to a shared cache, so it has neither the request's headers nor body."""
+        if request := self._request:  # ``cookies`` goes by its ``Host``
+            request = Request(request.method, request.url, {"Host": request.headers.get("host")})
+        return {**self.__dict__, "_request": request}
 
     def __repr__(self) -> str:
         return f"<Response [{self.status_code}]>"
@@ -332,10 +357,9 @@ def _made_reply(status: int, reason: str | None, headers: Headers) -> Reply:
 @lru_cache(maxsize=64)
 def _text_encoding(content_type: str) -> str:
     """A server may name a charset that does not exist, or a codec that is not one."""
-    message = Message()
-    message["Content-Type"] = content_type
+    declared = _find_charset(content_type)
+    name = declared[1] if declared else "utf-8"
     try:
-        name = message.get_content_charset("utf-8")
         b"\xff".decode(name, "replace")
     except (LookupError, ValueError):
         return "utf-8"

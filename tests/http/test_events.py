@@ -1,12 +1,15 @@
 """Server-sent events, and the ``Link`` header."""
 
+import re
+
 import gevent.event
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from greenpool.http import Event, LimitExceeded, Response
-from tests.http.support import CHUNKED, LAST_CHUNK, chunk, stall
+from greenpool.http import Event, HTTPError, LimitExceeded, Response, TransferError
+from tests.http.support import CHUNKED, LAST_CHUNK, chunk, reply, stall
+from tests.support import ROOT
 
 STREAM = (
     "\ufeffdata: one\r\ndata:  two é\r\n\r\n"
@@ -61,3 +64,24 @@ def test_links_are_found_by_relation():
         "/bare": {"url": "/bare"},
     }
     assert Response().links == {}
+
+
+@pytest.mark.parametrize(("status", "error"), [(401, HTTPError), (200, TransferError)])
+def test_another_kind_of_reply_does_not_pass_for_a_quiet_stream(client, app, status, error):
+    app.answer(reply(b'{"error": 1}', status, {"Content-Type": "application/json"}))
+    with pytest.raises(error, match=str(status)):
+        list(client.get("/app", stream=True).iter_events())
+
+
+def test_a_stream_may_have_no_events():
+    quiet = Response(headers={"Content-Type": "Text/Event-Stream; charset=utf-8"}, content=":\n")
+    assert list(quiet.iter_events()) == list(Response(204).iter_events()) == []
+
+
+def test_the_manuals_example_resumes_a_stream(direct, server, capsys):
+    page = (ROOT / "docs" / "http.md").read_text("utf-8")
+    server.answer(reply(b"id: 8\ndata: more\n\n"))
+    example = re.search(r"(?s)def print_events.*?(?=```)", page)[0]
+    exec(f"{example}print_events('7')", {"client": direct})
+    assert server.last.headers["last-event-id"] == "7"
+    assert capsys.readouterr().out == "message 8 more\n"

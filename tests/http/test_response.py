@@ -15,7 +15,7 @@ from gevent.event import Event
 from urllib3.response import zstd
 
 from greenpool.http import HTTPError, LimitExceeded, Response, Timings, TransferError
-from tests.http.support import CHUNKED, HANG_UP, LAST_CHUNK, chunk, reply, stall
+from tests.http.support import CHUNKED, HANG_UP, LAST_CHUNK, chunk, redirect, reply, stall
 from tests.servers.content import LARGE_JSON, MANY_HEADERS, SMALL_BODY, file_content
 from tests.support import eventually
 
@@ -278,3 +278,26 @@ def test_an_encoding_of_none_goes_back_to_the_declared_one(direct):
     response.encoding = "utf-16"
     response.encoding = None
     assert response.text == "ok"
+
+
+@pytest.mark.parametrize(
+    ("parameters", "encoding"),
+    [
+        (';CHARSET = "Latin-1" ; a=b', "iso8859-1"),
+        ("; charset*0=a; charset*=b", "utf-8"),
+        (f'; a="{";" * 250_000}"; charset=latin-1', "iso8859-1"),
+    ],
+    ids=["spaced", "continued", "long"],
+)
+def test_the_charset_is_found_among_odd_parameters(direct, server, parameters, encoding):
+    server.answer(reply(headers={"Content-Type": f"text/plain{parameters}"}))
+    assert direct.get("/").encoding == encoding
+
+
+def test_a_pickled_response_holds_nothing_that_was_sent_but_the_url(direct, server):
+    server.answer(redirect("/next", 303))
+    secrets = {"headers": {"Key": "secret"}, "cookies": {"id": "secret"}}
+    pickled = pickle.dumps(direct.post("/", (b"secret" for _ in "a"), **secrets))
+    response = pickle.loads(pickled)
+    assert (response.text, response.url) == ("ok", f"{server.url}/next")
+    assert (response.history[0].method, b"secret" in pickled) == ("POST", False)
