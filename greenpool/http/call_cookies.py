@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from greenpool.http.cookies import cookie_origin
+from greenpool.http.errors import LimitExceeded
 from greenpool.http.request import Request
 from greenpool.http.scope import is_unseen_by_jar, is_within
 from greenpool.http.settings import Settings
 from greenpool.wire.origins import Origin
+
+#: Every request is matched against them all, so a chain of redirects could stall the process.
+MAX_SET_COOKIES = 3000
 
 
 class CallCookies:
@@ -18,6 +22,7 @@ class CallCookies:
     given: Mapping[str, str] | None = None
     #: Cookies that came back and are not stored yet. Most calls end before they are needed.
     _unstored: tuple[tuple[Origin, str, list[str]], ...] = ()
+    _taken = 0
 
     def __init__(self, settings: Settings, first: Request) -> None:
         self._jar = settings._cookies
@@ -33,6 +38,9 @@ class CallCookies:
         """Return the request with its ``Cookie`` header, unless it has one of its own."""
         if "cookie" in request._lines:
             return request
+        if self._taken > MAX_SET_COOKIES:
+            message = f"the call's replies set over {MAX_SET_COOKIES} cookies"
+            raise LimitExceeded(message, request.origin.key, "redirect")
         if self._unstored:
             self._jar, self._writable = self._jar.copy(), True
             for occasion in self._unstored:
@@ -53,6 +61,7 @@ class CallCookies:
 
     def take(self, request: Request, set_cookies: list[str]) -> None:
         occasion = (cookie_origin(request.origin, request._lines), request._target, set_cookies)
+        self._taken += len(set_cookies)
         if self._writable:
             self._jar.store(*occasion)
         else:

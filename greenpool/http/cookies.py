@@ -67,6 +67,10 @@ class _Due(NamedTuple):
     #: Those that a domain owns, and those that were set by name alone.
     stored: list[Cookie]
     loose: list[Cookie]
+    #: The ``Cookie`` header that has them all, which is what most calls send.
+    line: str
+    #: The values in it. A program can change a cookie's value without telling its jar.
+    values: list[tuple[Cookie, str | None]]
 
 
 class _Memo:
@@ -230,7 +234,7 @@ class Cookies(CookieJar):
 
     def values_for(self, origin: Origin, target: str) -> dict[str, str]:
         """Return, by name, what a call that is aimed at this URL would send."""
-        stored, loose = self._due(origin, target)
+        stored, loose, *_ = self._due(origin, target)
         return {cookie.name: cookie.value or "" for cookie in (*loose, *reversed(stored))}
 
     def line_for(
@@ -246,20 +250,17 @@ class Cookies(CookieJar):
 
         ``own_only`` leaves out every stored cookie that this very origin did not set.
         """
-        cookies, loose = self._due(origin, target)
+        stored, loose, line, values = self._due(origin, target)
+        if first_party and not (extra or own_only):
+            for cookie, value in values:
+                if cookie.value is not value:
+                    self._forget()
+                    break
+            else:
+                return line
         if own_only:
-            cookies = [c for c in cookies if c.get_nonstandard_attr(_SET_BY) == origin.key]
-        if loose and first_party:
-            names = {cookie.name for cookie in cookies}
-            cookies = cookies + [cookie for cookie in loose if cookie.name not in names]
-        pairs = [
-            cookie.name if cookie.value is None else f"{cookie.name}={cookie.value}"
-            for cookie in cookies
-            if not extra or cookie.name not in extra
-        ]
-        if extra:
-            pairs += [f"{name}={value}" for name, value in extra.items()]
-        return f"Cookie: {'; '.join(pairs)}\r\n" if pairs else ""
+            stored = [c for c in stored if c.get_nonstandard_attr(_SET_BY) == origin.key]
+        return _line(stored, loose if first_party else [], extra or {})
 
     def _due(self, origin: Origin, target: str) -> _Due:
         memo = self._memo
@@ -282,10 +283,9 @@ class Cookies(CookieJar):
             cookies = [c for c in self if policy.path_return_ok(c.path, request)]
             cookies.sort(key=lambda cookie: -len(cookie.path))
             owned = [c for c in cookies if c.domain and policy.domain_return_ok(c.domain, request)]
-            return _Due(
-                [c for c in owned if policy.return_ok(c, request) and _is_for_host(c, request)],
-                [c for c in cookies if not c.domain and (request.type == "https" or not c.secure)],
-            )
+            stored = [c for c in owned if policy.return_ok(c, request) and _is_for_host(c, request)]
+        loose = [c for c in cookies if not c.domain and (request.type == "https" or not c.secure)]
+        return _Due(stored, loose, _line(stored, loose, {}), [(c, c.value) for c in stored + loose])
 
     def _find(self, domain: str | None, path: str | None) -> list[Cookie]:
         host = (domain or "").lower().lstrip(".")
@@ -299,6 +299,19 @@ class Cookies(CookieJar):
 
     def _forget(self) -> None:
         self._memo = self._last_stored = None
+
+
+def _line(stored: list[Cookie], loose: list[Cookie], extra: Mapping[str, str]) -> str:
+    if loose:
+        names = {cookie.name for cookie in stored}
+        stored = stored + [cookie for cookie in loose if cookie.name not in names]
+    pairs = [
+        cookie.name if cookie.value is None else f"{cookie.name}={cookie.value}"
+        for cookie in stored
+        if cookie.name not in extra
+    ]
+    pairs += [f"{name}={value}" for name, value in extra.items()]
+    return f"Cookie: {'; '.join(pairs)}\r\n" if pairs else ""
 
 
 def _is_for_host(cookie: Cookie, request: Request) -> bool:

@@ -8,7 +8,7 @@ from http.cookies import SimpleCookie
 import pytest
 from requests.cookies import RequestsCookieJar
 
-from greenpool.http import Cookies
+from greenpool.http import Cookies, LimitExceeded
 from tests.http.support import redirect, reply
 
 
@@ -244,3 +244,19 @@ def test_cookies_go_by_an_overridden_host(new_client, server):
     for host in ("site.test:8080", "other.test", None):
         client.get("/", headers={"Host": host})
     assert [request.headers.get("cookie") for request in server.requests[1:]] == ["a=1", None, None]
+
+
+def test_redirects_cannot_pile_up_cookies_without_end(direct, server, monkeypatch):
+    monkeypatch.setattr("greenpool.http.call_cookies.MAX_SET_COOKIES", 2)
+    server.answer(*(redirect("/", headers={"Set-Cookie": f"c{n}=1"}) for n in range(9)))
+    with pytest.raises(LimitExceeded, match="over 2 cookies"):
+        direct.get("/")
+    assert len(server.requests) == 3
+
+
+def test_a_value_that_is_changed_on_the_cookie_itself_is_sent(direct, server):
+    direct.cookies["id"] = "0"
+    (cookie,) = direct.cookies
+    for cookie.value in "122":
+        direct.get("/")
+    assert [request.headers["cookie"] for request in server.requests] == ["id=1", "id=2", "id=2"]
