@@ -15,8 +15,11 @@ from urllib.parse import quote_plus
 from urllib3.fields import RequestField, guess_content_type
 from urllib3.filepost import choose_boundary
 
+from greenpool.http.errors import InvalidRequest
 from greenpool.wire.framing import BLOCK_SIZE, pieces_of
 from greenpool.wire.messages import field_line
+
+SPENT = "the body is a stream that was read already, so it cannot be sent again"
 
 _BYTES_OR_TEXT = (str, bytes, bytearray, memoryview)
 _IN_MEMORY = (bytes, bytearray, memoryview, array, list, tuple, deque, Set, MappingView)
@@ -30,6 +33,7 @@ class Upload:
     def __init__(self, source: Any) -> None:
         self._source = source
         self._touched = False
+        self._rewinds = 0
         #: Where a file that can be read again begins.
         self._start = _position(source)
         #: In bytes, if it can be known in advance.
@@ -38,25 +42,36 @@ class Upload:
         self.failure: BaseException | None = None
 
     def __iter__(self) -> Iterator[bytes | memoryview]:
+        if not self.rewind():
+            raise InvalidRequest(SPENT)
         self._touched = True
+        rewinds = self._rewinds
         try:
-            yield from pieces_of(self._source, self.length)
+            for piece in self._read():
+                if self._rewinds == rewinds:
+                    yield piece
+                if self._rewinds != rewinds:  # the file is no longer where this reading left it
+                    raise InvalidRequest(
+                        "a file cannot be sent by two requests at once", "", "send"
+                    )
         except Exception as error:
             self.failure = error
             raise
 
     def read(self) -> bytes:
         """Return the whole body. May yield."""
-        if not self.rewind():
-            raise ValueError("the body is a stream that was read already")
         return b"".join(map(bytes, self))
 
     def rewind(self) -> bool:
         """Make ready to be sent again. False: what was read of it is gone."""
         if self._touched and self._start is not None:
+            self._rewinds += 1
             self._source.seek(self._start)
             self._touched = False
         return not self._touched or isinstance(self._source, _IN_MEMORY)
+
+    def _read(self) -> Iterator[bytes | memoryview]:
+        return pieces_of(self._source, self.length)
 
 
 def _position(source: Any) -> int | None:
@@ -103,17 +118,16 @@ class _Multipart(Upload):
     """A form whose large parts are sent from where they are, with no copy made."""
 
     def __init__(self, parts: list[bytes | Upload]) -> None:
-        super().__init__(piece for part in parts for piece in _pieces(part))
+        super().__init__(())
         self._parts = parts
         self.length = sum(len(p) if isinstance(p, bytes) else p.length or 0 for p in parts)
 
     def rewind(self) -> bool:
-        self._source = (piece for part in self._parts for piece in _pieces(part))
         return all(isinstance(part, bytes) or part.rewind() for part in self._parts)
 
-
-def _pieces(part: bytes | Upload) -> Iterable[bytes | memoryview]:
-    return (part,) if isinstance(part, bytes) else part
+    def _read(self) -> Iterator[bytes | memoryview]:
+        for part in self._parts:
+            yield from (part,) if isinstance(part, bytes) else part
 
 
 def encode_body(data: Any, json: Any, files: Any) -> tuple[bytes | Upload | None, str | None]:

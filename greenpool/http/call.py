@@ -6,10 +6,12 @@ From the outside in: redirects, resends, middleware, cookies and signing, and on
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from time import monotonic
 
 import gevent
 
+from greenpool.http.bodies import SPENT
 from greenpool.http.call_cookies import CallCookies
 from greenpool.http.errors import InvalidRequest, RequestError, TooManyRedirects
 from greenpool.http.middleware import Passage, checked, interceptors
@@ -107,6 +109,8 @@ class Call(Trip):
         except RequestError as error:
             error.sent, error.waited = True, self._waited
             raise
+        if settings._middleware:  # which may give other calls the same response, from a cache
+            response = copy(response)
         response._history = tuple(history)
         return response
 
@@ -114,8 +118,7 @@ class Call(Trip):
         """Add cookies and a signature, make one attempt, and take the cookies that come back."""
         settings = self._settings
         if request._body is not None and not request.rewind():
-            message = "the body is a stream that was read already, so it cannot be sent again"
-            raise InvalidRequest(message, request.origin.key)
+            raise InvalidRequest(SPENT, request.origin.key)
         if self._cookies is not None or settings._cookies.used:
             request = self._cookie_state().added_to(request)
         if request._signer is not None:
@@ -127,7 +130,9 @@ class Call(Trip):
                 response = settings._transport.send(request, self)
         except RequestError as error:
             self._attempts += 1
-            self._seen += error.sent
+            # Another call's error, from a body or a transport, says nothing of this request.
+            self._seen += error.sent or error._attempt_waited is not None
+            error._attempt_waited = error.waited
             error.waited = self._waited = self._waited + error.waited
             error._from_attempt = True
             raise

@@ -26,6 +26,8 @@ class RequestError(Exception):
     _stale = False
     #: It is on its way from one attempt to the policy that decides on another.
     _from_attempt = False
+    #: The part of ``waited`` that was the last attempt's. ``None`` until it has ended an attempt.
+    _attempt_waited: float | None = None
 
     def __init__(self, message: str, origin: str = "", phase: Phase = "prepare") -> None:
         Exception.__init__(self, message)

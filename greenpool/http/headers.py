@@ -147,6 +147,8 @@ class ResponseHeaders(MutableMapping[str, str]):
     def copy(self) -> HTTPHeaderDict:
         return self._whole().copy()
 
+    __copy__ = copy
+
     def __getitem__(self, name: str) -> str:
         if self._parsed is not None:
             return self._parsed[name]

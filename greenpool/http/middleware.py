@@ -8,7 +8,7 @@ from copy import copy
 
 from greenpool.http.request import Request
 from greenpool.http.response import Response
-from greenpool.http.scope import Scope
+from greenpool.http.scope import Scope, is_within
 from greenpool.wire.messages import IDEMPOTENT
 
 Send = Callable[[Request], Response]
@@ -58,7 +58,8 @@ class Passage:
             if self._streams:
                 self._close_streams(response)
         if response._download is not None and not self._original.stream:
-            response.content  # noqa: B018
+            with self._original.time_limit("body"):
+                response.content  # noqa: B018
         return response
 
     def _enter(self, chain: Sequence[Middleware], request: Request) -> Response:
@@ -67,18 +68,32 @@ class Passage:
         return checked(chain[0](request, send), request, chain[0])
 
     def _sender(self, chain: Sequence[Middleware]) -> Send:
+        # The inner chain changes a copy, so a request that is sent again is not changed twice.
         # A closure, unlike a partial, adds no C frame for each switch of greenlets to copy.
-        return lambda request: self._enter(chain, request)
+        return lambda request: self._enter(chain, self._adopted(request))
 
-    def _leave(self, request: Request) -> Response:
+    def _adopted(self, request: Request) -> Request:
+        """Return a copy of what middleware sends, bound by the rules of the call."""
         if not isinstance(request, Request):
             raise TypeError(f"send() takes a Request, not {type(request).__name__}")
-        original = self._original
-        if request.deadline > original.deadline:  # as that of one that middleware made is
+        original, request = self._original, request.copy()
+        if request.deadline > original.deadline:
             request.deadline, request.timeout = original.deadline, original.timeout
-        if request.foreign and self._scope is not None:
-            request = request.copy()
-            request._lines = self._scope.confined(request._lines, original._lines)
+        if not request._in_call:  # it may well have been built from the parts of the original
+            request._in_call = True
+            request.foreign |= original.foreign and request.origin.host == original.origin.host
+            if is_within(original.origin, request.origin):
+                request._signer = original._signer
+                request.stream |= original.stream
+        return request
+
+    def _leave(self, request: Request) -> Response:
+        original = self._original
+        is_usual = type(request) is Request and request._in_call and not request.foreign
+        if not is_usual or request.deadline > original.deadline:
+            request = self._adopted(request)
+            if request.foreign and self._scope is not None:
+                self._scope.confine(request, original)
         for earlier in self._streams:  # it may hold the only connection that there is
             earlier._let_go()
         self._count += 1
@@ -95,6 +110,7 @@ class Passage:
         if download is not None and len(others) == len(self._streams):
             # Middleware made this body, perhaps from one of the others as that arrives.
             download.close_with([stream.close for stream in others])
+            download.max_body_size = others[0]._limit()
         else:
             for stream in others:
                 stream._let_go()

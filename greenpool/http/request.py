@@ -43,11 +43,13 @@ class Request:
     _lines: Lines
     _body: bytes | Upload | None = None
     _signer: Signer | None = None
+    #: False for one that a program has made, until a call takes it on.
+    _in_call = True
 
     def __init__(
         self, method: str, url: str, headers: HeaderValues | None = None, body: Any = None
     ) -> None:
-        self._lines = {}
+        self._lines, self._in_call = {}, False
         self.method = method
         self._aim(url)
         self.body = body
@@ -68,9 +70,7 @@ class Request:
 
     @url.setter
     def url(self, url: str) -> None:
-        before = self.origin.key
         self._aim(url)
-        self.foreign &= self.origin.key == before  # whoever chooses an origin vouches for it
 
     @property
     def path_url(self) -> str:
@@ -112,6 +112,7 @@ class Request:
         twin._lines, twin._body, twin._signer = self._lines.copy(), self._body, self._signer
         twin.deadline, twin.timeout, twin.stream = self.deadline, self.timeout, self.stream
         twin.foreign, twin.resend_count = self.foreign, self.resend_count
+        twin._in_call = self._in_call
         return twin
 
     __copy__ = copy

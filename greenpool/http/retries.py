@@ -140,7 +140,7 @@ class Resending:
                 seconds = retry.parse_retry_after(asked)
             except InvalidHeader:
                 pass
-            except ValueError:  # more digits than Python will read
+            except (ValueError, OverflowError):  # it is too far off for Python to count
                 return None
         return self._next_retry(method, None, HTTPResponse(status=status), seconds)
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Literal
+from urllib.parse import unquote_plus
 
 from greenpool.http.headers import Lines
+from greenpool.http.request import Request
 from greenpool.wire.messages import token
 from greenpool.wire.origins import Origin
 
@@ -51,13 +53,31 @@ class Scope:
         """Return the headers that may go to a foreign origin."""
         return {name: line for name, line in lines.items() if self._allows(name)}
 
-    def confined(self, lines: Lines, original: Lines) -> Lines:
-        """Return a foreign request's headers, without the secrets that middleware put there."""
-        kept = {name: line for name, line in original.items() if name in lines}
+    def confine(self, request: Request, original: Request) -> None:
+        """Take from a foreign request any secret that middleware put in its headers or query."""
+        lines = request._lines
+        kept = {name: line for name, line in original._lines.items() if name in lines}
         kept.update((n, line) for n, line in lines.items() if n in _TRACING or self._allows(n))
-        return kept
+        request._lines = kept
+        if request.origin.host == original.origin.host and not self.is_open:
+            request._target = _without_additions(request._target, original._target)
 
     def _allows(self, name: str) -> bool:
         if name in self._names or name.startswith(_HARMLESS_PREFIXES):
             return True
         return self.is_open and name not in _NEVER_FORWARDED
+
+
+def _without_additions(target: str, original: str) -> str:
+    """Return ``target`` with the original's parameters, less those that it has dropped."""
+    path, _, query = target.partition("?")
+    before = original.partition("?")[2]
+    if query == before:
+        return target
+    names = {_name(pair) for pair in query.split("&")}
+    query = "&".join(pair for pair in before.split("&") if _name(pair) in names)
+    return f"{path}?{query}" if query else path
+
+
+def _name(pair: str) -> str:
+    return unquote_plus(pair.partition("=")[0])

@@ -7,6 +7,7 @@ import socket
 import ssl
 from collections.abc import Mapping
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -172,6 +173,8 @@ def _as_raised_by_a_client(
             phase: Any = "connect" if issubclass(error, ConnectFailed) else "headers"
             return error("the mock was told to fail", origin, phase)
         error = error()
+    elif isinstance(error, RequestError):
+        return copy(error)  # each call writes its own waits and attempts on it
     if isinstance(error, _WHILE_CONNECTING):
         failure = ConnectFailed(f"could not connect: {error!r}", origin, "connect")
         failure.__cause__ = error

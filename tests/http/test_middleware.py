@@ -1,5 +1,6 @@
 """Middleware, and the requests and responses that it handles."""
 
+import copy
 import io
 import math
 import pickle
@@ -13,6 +14,7 @@ from greenpool.http import (
     Client,
     Headers,
     InvalidRequest,
+    LimitExceeded,
     Middleware,
     Request,
     RequestTimeout,
@@ -22,7 +24,7 @@ from greenpool.http import (
     Upload,
     intercept,
 )
-from tests.http.support import CHUNKED, LAST_CHUNK, SHORT, chunk, redirect, reply, stall
+from tests.http.support import CHUNKED, LAST_CHUNK, SHORT, chunk, drip, redirect, reply, stall
 from tests.support import ROOT
 
 ENDLESS = [CHUNKED, chunk(b"start"), stall]
@@ -271,3 +273,111 @@ def test_middleware_can_bound_its_own_wait_by_the_deadline(new_client, server):
     assert not caught.value.sent
     with pytest.raises(gevent.Timeout), gevent.Timeout(0.01):
         client.get("/", timeout=math.inf)
+
+
+def shouting(request, send):
+    request.path_url = f"/app{request.path_url}"
+    request.body = (bytes(piece).upper() + b"!" for piece in request.body)
+    return send(request)
+
+
+def test_a_request_that_is_sent_again_is_not_changed_twice(connect, app):
+    connect(middleware=[twice, shouting]).post("/x", io.BytesIO(b"a"))
+    assert [(request.target, request.body) for request in app.requests] == [("/app/x", b"A!")] * 2
+
+
+def test_a_spent_iterator_does_not_pass_for_an_empty_body_once_it_is_wrapped(connect, app):
+    with pytest.raises(InvalidRequest, match="read already") as caught:
+        connect(middleware=[twice, shouting]).post("/x", iter([b"a"]))
+    assert ([request.body for request in app.requests], caught.value.sent) == ([b"A!"], True)
+
+
+def test_two_readers_of_one_file_do_not_get_each_others_pieces():
+    content = b"a" * 1_000_000 + b"b" * 1_000_000
+    upload = Upload(io.BytesIO(content))
+    first = iter(upload)
+    next(first)
+    assert b"".join(upload) == content
+    with pytest.raises(InvalidRequest, match="two requests at once"):
+        next(first)
+
+
+def rebuilding(request, send):
+    return send(Request(request.method, request.url, request.headers, request.body))
+
+
+def upgrading(request, send):
+    request.url = request.url.replace("http:", "https:")
+    return send(request)
+
+
+def with_key(request, send):
+    request.url = request.url.replace("key=theirs", "key=ours") + "&token=ours"
+    request.headers["Key"] = "ours"
+    return send(request)
+
+
+@pytest.mark.parametrize(
+    "chain", [[with_key], [with_key, rebuilding], [rebuilding, with_key], [upgrading, with_key]]
+)
+def test_no_way_of_changing_a_foreign_request_gives_it_the_secrets(chain):
+    def web(request):
+        is_home = request.origin.host == "a.test"
+        return Response(302 if is_home else 200, headers={"Location": "http://b.test/?key=theirs"})
+
+    response = Client("http://a.test", middleware=chain, transport=web).get("/?key=theirs")
+    sent = [each.request for each in (*response.history, response)]
+    assert [(request.path_url, request.headers.get("key")) for request in sent] == [
+        ("/?key=ours&token=ours", "ours"),
+        ("/?key=theirs", None),
+    ]
+
+
+def test_a_request_that_middleware_makes_is_signed_and_streamed_within_the_origin(
+    new_client, server, serve
+):
+    def sign(request):
+        request.headers["Signature"] = "ours"
+
+    def aside(request, send):
+        send(Request("GET", other.url, {"Key": "its own"}))
+        return rebuilding(request, send)
+
+    other = serve()
+    server.answer(ENDLESS)
+    with new_client(server.url, auth=sign, middleware=[aside]).get("/", stream=True, timeout=5):
+        assert server.last.headers["signature"] == "ours"
+    assert dict(other.last.headers).keys() == {"Host", "Key"}
+
+
+def test_a_body_that_middleware_streams_keeps_the_calls_deadline_and_limit(new_client, server):
+    def relay(request, send):
+        request.stream = True
+        return Response(content=send(request).iter_content())
+
+    client = new_client(server.url, middleware=[relay], max_body_size=1000)
+    server.answer([CHUNKED, drip(chunk(b"x" * 300) + LAST_CHUNK)], reply(b"x" * 1001))
+    with pytest.raises(RequestTimeout):
+        client.get("/", timeout=2 * SHORT)
+    with pytest.raises(LimitExceeded):
+        client.get("/")
+
+
+def test_a_cached_response_does_not_show_another_callers_redirects(new_client, server):
+    cache = {}
+
+    def cached(request, send):
+        if request.url not in cache:
+            cache[request.url] = send(request)
+        return cache[request.url]
+
+    server.answer(redirect("/page"))
+    client = new_client(server.url, middleware=[cached])
+    assert len(client.get("/login?token=secret").history) == 1
+    assert client.get("/page").history == []
+
+
+def test_a_copy_of_a_responses_headers_can_be_changed_apart():
+    response = Response(headers={"A": "1"})
+    copy.copy(response.headers)["A"] = "2"
+    assert response.headers["a"] == "1"

@@ -105,7 +105,9 @@ def test_retry_after_is_obeyed(new_client, server, pauses, asked, least, most):
     assert least <= pauses[0] <= most
 
 
-@pytest.mark.parametrize("asked", ["61", "9" * 5000])
+@pytest.mark.parametrize(
+    "asked", ["61", "9" * 5000, f"Wed, {10**400} Oct 2015 07:28:00 GMT"], ids=len
+)
 def test_a_call_never_sleeps_past_its_deadline(new_client, server, pauses, asked):
     server.answer(reply(b"busy", 503, {"Retry-After": asked}))
     assert (new_client(server.url, retries=1).get("/", stream=True).text, pauses) == ("busy", [])
@@ -223,3 +225,15 @@ def test_a_retry_goes_to_another_replica(new_client, fault):
         sick.sicken(fault)
         peers = {retrying.get("/watched").peer for _ in range(6)}
     assert (peers, "GET /watched HTTP/1.1" in sick.requests) == ({well.address}, True)
+
+
+def test_a_post_is_not_repeated_when_its_handler_fails_to_reach_another_server(new_client):
+    orders = []
+
+    def shop(request):
+        orders.append(request.body)
+        return new_client().get(f"http://127.0.0.1:{free_port()}")
+
+    with pytest.raises(ConnectFailed) as caught:
+        Client("http://shop.test", transport=shop, retries=2).post("/", b"order")
+    assert (orders, caught.value.sent) == ([b"order"], True)

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind, StatusCode
 
 from greenpool import ConnectionPool
-from greenpool.http import Client, RequestError
+from greenpool.http import Client, ConnectFailed, RequestError
 from greenpool.integrations.opentelemetry import PoolMetrics, Tracing
 from greenpool.testing import HTTPMock, MockMaker
 from tests.servers.replicas import Replicas
@@ -78,6 +78,16 @@ def test_each_retry_and_redirect_has_a_span_under_the_callers(provider, spans, m
     assert [call.headers["traceparent"].split("-")[1:3] for call in mock.calls] == [
         [f"{view.context.trace_id:032x}", f"{span.context.span_id:016x}"] for span in sent
     ]
+
+
+def test_each_failed_try_has_its_own_wait(spans, mock, client):
+    error = ConnectFailed("refused", "https://api.test", "connect")
+    error.waited, client.retries = 0.25, 1
+    mock.add("POST", "/", error=error)
+    with pytest.raises(ConnectFailed) as caught:
+        client.post("/")
+    assert [span.attributes["greenpool.connection.wait"] for span in spans()] == [0.25, 0.25]
+    assert (caught.value.waited, caught.value.sent) == (0.5, False)
 
 
 def test_concurrent_calls_keep_their_own_parents(provider, spans, mock, client):

@@ -46,7 +46,7 @@ class Tracing:
         except GreenletExit:  # the caller lost interest, which is no failure of the request
             raise
         except BaseException as error:
-            _record_error(span, error, request)
+            _record_error(span, error)
             raise
         finally:
             context.detach(previous)
@@ -93,15 +93,14 @@ def _record_response(span: Span, response: Response) -> None:
     span.set_attributes(attributes)
 
 
-def _record_error(span: Span, error: BaseException, request: Request) -> None:
+def _record_error(span: Span, error: BaseException) -> None:
     kind = type(error)
     span.set_attribute(
         "error.type", f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     )
     if isinstance(error, RequestError):
         span.set_attributes(_describe_peer(error.peer))
-        if not request.resend_count:  # an error has only the sum of all the call's waits
-            span.set_attribute(_WAIT, error.waited)
+        span.set_attribute(_WAIT, error._attempt_waited or 0.0)
         span.set_status(StatusCode.ERROR, f"the call failed in its {error.phase} phase")
     else:
         span.set_status(StatusCode.ERROR)
