@@ -155,13 +155,8 @@ class Connector(Generic[RawT]):
                 if attempt in self.policy.attempts:
                     self._succeed(requester, attempt, connection, capacity)
                 else:
-                    spawn(
-                        hooks.unattended,
-                        self._dispatcher.reporter,
-                        self._sweep,
-                        connection,
-                        attempt,
-                    )
+                    reporter = self._dispatcher.reporter
+                    spawn(hooks.unattended, reporter, self._sweep, connection, attempt)
 
     def _succeed(
         self, requester: Requester, attempt: Attempt, connection: Connection[RawT], capacity: int

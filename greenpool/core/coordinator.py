@@ -18,7 +18,7 @@ from greenpool.core.connection import ConnectionMaker, RawT, descriptor_of
 from greenpool.core.connector import Connector
 from greenpool.core.descriptors import descriptors
 from greenpool.core.dispatcher import Dispatcher
-from greenpool.core.errors import PoolClosed
+from greenpool.core.errors import PoolClosed, PoolFull
 from greenpool.core.hubs import has_ended, lock, post, spawn, weakly
 from greenpool.core.inventory import Inventory
 from greenpool.core.loans import SUSPICIOUS_WAIT, Loans, Stray
@@ -85,11 +85,14 @@ class Coordinator(Generic[RawT]):
         #: For each hub, how many greenlets have been asked to ``_tidy`` there and have yet to run.
         self._tidiers: dict[object, int] = {}
 
-    # What it says about itself.
+    # What it says about itself. It is the ``source`` of its events.
 
     @property
     def max_size(self) -> float:
         return self.slots.size
+
+    def endpoints(self) -> list[EndpointHealth]:
+        return self.routing.health()
 
     def figures(self) -> Figures:
         """Return the figures that are not in the counters."""
@@ -106,9 +109,6 @@ class Coordinator(Generic[RawT]):
     def stats(self) -> Stats:
         with lock:
             return add_up(self.reporter.counters, self.figures())
-
-    def endpoints(self) -> list[EndpointHealth]:
-        return self.routing.health()
 
     def outlook(self) -> str:
         """Return what an error should say about the pool: its counts, and the likely causes."""
@@ -160,12 +160,15 @@ class Coordinator(Generic[RawT]):
             self.reporter.connected(state, seconds)
             descriptors.note_connect(self, descriptor_of(state.connection))
 
-    def prospects(self) -> float:
-        """Return how many waiters can be served without any loan ending."""
-        policy = self.connector.policy
+    def refuse_if_full(self) -> None:
+        """Raise at ``max_waiters``. Those who can be served without any loan ending don't count."""
+        policy, limit = self.connector.policy, self.options.max_waiters
         spare = max(self.slots.free, 0) + len(policy.attempts) + len(self.slots.due)
         spare += len(self.inventory.idle) + len(self.inventory.retired)
-        return spare and spare * policy.capacity
+        if self.queue.count - (spare and spare * policy.capacity) >= limit:
+            self.reporter.emit("rejected", 0.0)
+            label = self.reporter.label
+            raise PoolFull(f"{label}: full, with max_waiters={limit} {self.outlook()}")
 
     def _spares_wanted(self) -> int:
         if not self.options.min_idle or get_hub() not in self.schedule.alarms:

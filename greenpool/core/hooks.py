@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -88,7 +89,8 @@ def unattended(reporter: Reporter, chore: Callable[..., object], *args: object) 
 
 def close(connection: Connection[Any], reason: object, limit: float, reporter: Reporter) -> None:
     """Close it within ``limit``, and log why. May yield."""
-    address = address_of(connection) or "a connection"
+    logged = pool_log.isEnabledFor(logging.DEBUG)
+    address = (logged and address_of(connection)) or "a connection"
     timeout = gevent.Timeout(for_timer(limit))
     try:
         with timeout:
@@ -99,4 +101,5 @@ def close(connection: Connection[Any], reason: object, limit: float, reporter: R
         text = "it outlasted connect_timeout" if error is timeout else reporter.in_words(error)
         pool_log.warning("%s: close() failed: %s", reporter.label, text)
     finally:
-        pool_log.debug("%s: closed %s: %s", reporter.label, address, reason)
+        if logged:
+            pool_log.debug("%s: closed %s: %s", reporter.label, address, reason)

@@ -19,13 +19,7 @@ from greenpool.core.collector import collecting, has_cut_in
 from greenpool.core.connection import RawT, descriptor_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.descriptors import descriptors
-from greenpool.core.errors import (
-    BorrowTimeout,
-    InvalidToken,
-    PoolError,
-    PoolFull,
-    UncommittedWrites,
-)
+from greenpool.core.errors import BorrowTimeout, InvalidToken, PoolError, UncommittedWrites
 from greenpool.core.hubs import for_timer, has_ended, lock
 from greenpool.core.loans import Stray, current_error
 from greenpool.core.options import check_seconds
@@ -183,13 +177,16 @@ class Lending(Generic[RawT]):
         """Yield until a loan is made to the caller. ``None``: try again."""
         if orphans.pools:
             orphans.close()
-        self._admit(pool, waiter)
+        if waiter.ticket and monotonic() >= waiter.until:
+            raise self._time_out(pool, waiter)
         try:
             with lock:
                 now = monotonic()
                 if pool.schedule.awake_on is not waiter.hub:
                     pool.wake(waiter.hub, now)
                 waiter.wakeup = None
+                if pool.queue.count >= pool.options.max_waiters and not waiter.ticket:
+                    pool.refuse_if_full()
                 pool.queue.join(waiter)
                 pool.settle(now)
                 if waiter.outcome is None:
@@ -198,7 +195,8 @@ class Lending(Generic[RawT]):
                 _sleep(waiter, waiter.until - now)
         except BaseException:
             with lock:
-                pool.dispatcher.note_departure(waiter.since, waiter.deadline, monotonic())
+                if waiter.wakeup is not None:
+                    pool.dispatcher.note_departure(waiter.since, waiter.deadline, monotonic())
                 self._withdraw(pool, waiter)
             raise
         with lock:
@@ -216,17 +214,6 @@ class Lending(Generic[RawT]):
             finally:
                 del outcome  # the traceback holds this frame
         return None
-
-    def _admit(self, pool: Coordinator[RawT], waiter: Waiter) -> None:
-        """Raise if the caller may not wait. One for whom a connection can be made always may."""
-        limit = pool.options.max_waiters
-        if waiter.ticket:
-            if monotonic() >= waiter.until:
-                raise self._time_out(pool, waiter)
-        elif pool.queue.count >= limit and pool.queue.count - pool.prospects() >= limit:
-            pool.reporter.emit("rejected", 0.0)
-            label = pool.reporter.label
-            raise PoolFull(f"{label}: full, with max_waiters={limit} {pool.outlook()}")
 
     def _withdraw(self, pool: Coordinator[RawT], waiter: Waiter) -> None:
         """Take a caller out of the queue, and pass on whatever it was granted."""
@@ -371,7 +358,9 @@ class Lending(Generic[RawT]):
         """Finish a loan that others may care about. True: the caller must close its connection."""
         pool, state, now = self._coordinator, token._state, monotonic()
         slow_close = (reason or state.reason) is not None and state.connection.slow_close
-        timed_out = isinstance(error, TimeoutError) or not isinstance(error, Exception | None)
+        timed_out = error is not None and (
+            isinstance(error, TimeoutError) or not isinstance(error, Exception)
+        )
         failed = slow_close or (error is not None and reason is not None)
         pool.dispatcher.note_loan_ended(held, timed_out, failed, token._asked, now)
         if reason is not None:
@@ -379,7 +368,7 @@ class Lending(Generic[RawT]):
         pool.inventory.release(state, loan, now)
         if pool.slots.free < 0:
             pool.dispatcher.shrink(now)
-        must_close = not slow_close and pool.claim(state, now)
+        must_close = state.reason is not None and not slow_close and pool.claim(state, now)
         pool.settle(now)
         return must_close
 

@@ -55,6 +55,8 @@ class Forecast:
         if deadline - now < self._long_hold and deadline - now < self._margin(deadline - since):
             return True
         departures, ages = self._departures, self._ages
+        if not departures:
+            return False
         while departures and now - departures[0][0] > max(MEMORY, 2 * departures[-1][1]):
             self._forget_oldest()
         age = now - since

@@ -41,18 +41,28 @@ class Reporter:
     def __init__(
         self, uri: str, origin: str, options: Options, source: EventSource, totals: Figures | None
     ) -> None:
-        self.origin = redact(origin)
-        self.label = f"{printable(options.name)} ({self.origin})" if options.name else self.origin
         self.counters: Figures = {}
         #: Text only: the exception would pin its frames, and whatever they hold.
         self.last_connect_error: str | None = None
         self._uri = uri
+        self._origin = origin
+        self._redacted = ""
         self._name = options.name
         self._listener = options.listener
         self._source = ref(source)
         #: The counters of the pool's group, which outlive the pool.
         self._totals = totals
         self._mailboxes: dict[object, Mailbox] = {}
+
+    @property
+    def origin(self) -> str:
+        """The origin, without credentials. Most pools are never asked for it."""
+        self._redacted = self._redacted or redact(self._origin)
+        return self._redacted
+
+    @property
+    def label(self) -> str:
+        return f"{printable(self._name)} ({self.origin})" if self._name else self.origin
 
     def count(self, name: str, amount: int = 1) -> None:
         with lock:
@@ -75,7 +85,8 @@ class Reporter:
 
     def connected(self, state: ConnectionState[Any], seconds: float) -> None:
         self.emit("connected", seconds, peer=state.peer)
-        log_soon(connect_log, logging.DEBUG, "%s: connected: %r", self.label, state)
+        if connect_log.isEnabledFor(logging.DEBUG):
+            spawn(connect_log.debug, "%s: connected: %r", self.label, state)
 
     def connect_failed(
         self, text: str, seconds: float, timed_out: bool, peer: str | None = None

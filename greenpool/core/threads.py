@@ -6,6 +6,7 @@ when the thread ends. A server that starts a thread for each request would soon 
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from time import monotonic
@@ -42,6 +43,7 @@ class Thread:
         self.greenlets: WeakSet[Any] = WeakSet()
         #: The hub is on its last turns, so nothing that would have to be wound up may begin.
         self.last_turns = False
+        self.pid = os.getpid()
         self._ident = native_ident()
 
     def stop(self, greenlet: Any) -> None:
@@ -51,7 +53,7 @@ class Thread:
 
     def end(self) -> None:
         """Run the hub one last time, and destroy it. Yields."""
-        if self._ident != native_ident():  # it has ended already, or the process has forked
+        if self._ident != native_ident():  # it has ended already, or was left behind by a fork
             return
         hub, self._ident = self.hub, None
         if hub.loop is None:  # gevent's own workers destroy theirs, and leave nothing to wait for
@@ -107,6 +109,7 @@ def thread_of(hub: Any) -> Thread | None:
         _threads.pop(thread.hub, None)
         thread.hub = hub
     else:
+        _destroy_hubs_left_behind()
         thread = Thread(hub)
         _local.marker = _Marker(thread)
         # Thread-local data is dropped so late that Python leaks a little of what is done then.
@@ -118,3 +121,14 @@ def thread_of(hub: Any) -> Thread | None:
             frame.f_locals[__name__] = _Marker(thread)
     _threads[hub] = thread
     return thread
+
+
+def _destroy_hubs_left_behind() -> None:
+    """The finalizer of some thread-local data can make a hub, too late for any marker.
+
+    A hub that a child inherited is left alone, because its parent shares the loop's descriptors.
+    """
+    for hub, thread in _threads.copy().items():
+        left = hub.parent.dead and thread.pid == os.getpid()
+        if left and _threads.pop(hub, None) and hub.loop is not None:
+            hub.loop.destroy()

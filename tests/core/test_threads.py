@@ -345,9 +345,17 @@ THREAD_FOR_EACH_CALL = """
     pool = URIPool("mock://a", maker := MockMaker(connect_time=0.001), listener=id)
     errors = []
 
+    local = threading.local()
+
+    class Tidy:
+        def __del__(self):
+            pool.resize(10)
+
     def call():
         with pool.connection():
             gevent.sleep(0.001)
+        if sys.argv[1] == "finalizer":  # which needs a hub when the thread's own has gone
+            local.tidy = Tidy()
         if sys.argv[1] == "traceback":  # which holds the thread's frames until after its end
             try:
                 raise KeyError
@@ -364,13 +372,14 @@ THREAD_FOR_EACH_CALL = """
         return len(os.listdir("/dev/fd")), hubs, sys.getallocatedblocks()
 
     before, now = after(50), after(200)
-    assert now[0] <= before[0] + 3 and now[1] <= 3, (before, now)
-    assert sys.argv[1] == "traceback" or now[2] < before[2] + 150, (before, now)
+    assert now[0] <= before[0] + (15 if sys.argv[1] == "finalizer" else 3), (before, now)
+    assert sys.argv[1] == "finalizer" or now[1] <= 3, (before, now)
+    assert sys.argv[1] != "plain" or now[2] < before[2] + 150, (before, now)
     assert maker.attempts == 1
 """
 
 
-@pytest.mark.parametrize("ending", ["plain", "traceback"])
+@pytest.mark.parametrize("ending", ["plain", "traceback", "finalizer"])
 def test_a_thread_that_ends_leaves_no_descriptor_and_no_memory(ending):
     run_python(THREAD_FOR_EACH_CALL, ending)
 
