@@ -41,7 +41,9 @@ class Attempt:
 class ConnectPolicy:
     """Knows the connects that hold a slot, and how the recent ones went."""
 
-    def __init__(self, connect_timeout: float, multiplexed: bool) -> None:
+    def __init__(self, connect_timeout: float, multiplexed: bool, load_test: bool = False) -> None:
+        #: Each failed connect fails one caller, and the next does not wait for a backoff.
+        self.load_test = load_test
         self.attempts: dict[Attempt, None] = {}
         #: Failures since the last success. While there are any, connects start one at a time.
         self.failures = 0
@@ -60,7 +62,7 @@ class ConnectPolicy:
         return max(
             min(self._when_needed(now, queue, spares), to_balance),
             self._paused_until,
-            self._retry_at if self.failures else now,
+            self._retry_at if self.failures and not (self.load_test and queue.count) else now,
             self._burst_ends if self._burst >= BURST else now,
         )
 

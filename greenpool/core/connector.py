@@ -49,7 +49,8 @@ class Connector(Generic[RawT]):
         dispatcher: Dispatcher[RawT],
         routing: Routing[ConnectionState[RawT]],
     ) -> None:
-        self.policy = ConnectPolicy(options.connect_timeout, getattr(maker, "multiplexed", False))
+        multiplexed = getattr(maker, "multiplexed", False)
+        self.policy = ConnectPolicy(options.connect_timeout, multiplexed, options.load_test)
         self.running: dict[Attempt, Connect] = {}
         #: Those that have timed out, oldest first. They hold no slots, and what they still make
         #: is closed and never lent.
@@ -190,14 +191,14 @@ class Connector(Generic[RawT]):
         log_soon(connect_log, level, "%s: could not connect: %s", reporter.label, text)
         policy.note_failure(attempt, now, timed_out=error is None)
         hushed = isinstance(error, hooks.DeadOnArrival) and policy.failures < DEAD_ARRIVALS
-        if hushed or not policy.is_last_of_its_wave(attempt):
+        if not policy.load_test and (hushed or not policy.is_last_of_its_wave(attempt)):
             return
         kind, outlook = ConnectTimeout if error is None else ConnectError, requester.outlook()
 
         def error_for(waiter: Waiter, quiet_for: float) -> ConnectError | None:
             if error is None and waiter.connect_timeout > attempt.limit:
                 return None
-            if policy.can_wait_on(quiet_for):
+            if not policy.load_test and policy.can_wait_on(quiet_for):
                 # Its impatience must not cut short the connects of those behind it.
                 waiter.connect_timeout = max(waiter.connect_timeout, self._options.connect_timeout)
                 return None
@@ -206,7 +207,10 @@ class Connector(Generic[RawT]):
             failure.__cause__ = error
             return failure
 
-        self._dispatcher.fail(attempt.ticket, error_for, now)
+        last, queue = attempt.ticket, self._dispatcher.queue
+        if policy.load_test and queue.count:
+            last = min(last, queue.oldest.ticket)
+        self._dispatcher.fail(last, error_for, now)
 
     def _make_late(self, attempt: Attempt, now: float) -> None:
         self.leak_set[attempt] = None

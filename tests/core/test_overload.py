@@ -8,7 +8,7 @@ from statistics import fmean
 import gevent
 import pytest
 
-from greenpool import BorrowTimeout
+from greenpool import BorrowTimeout, ConnectError
 from greenpool.testing import MockMaker
 from tests.core.support import fill, result, spawn
 from tests.core.traffic import CAPACITY, WORK, Call, Traffic
@@ -164,3 +164,10 @@ def test_a_batch_that_is_all_at_risk_keeps_its_order(simulated, new_pool, lateco
     gevent.joinall(jobs)
     assert served == [*latecomers, *range(5)]
     assert pool.stats().passed_over == 5 * len(latecomers)
+
+
+def test_in_a_load_test_each_failed_connect_fails_one_caller_at_once(simulated, new_pool):
+    pool = new_pool(maker := MockMaker(error=ConnectionRefusedError), max_size=3, load_test=True)
+    began, callers = simulated.time, [spawn(pool.borrow) for _ in range(9)]
+    assert {type(result(caller)) for caller in callers} == {ConnectError}
+    assert maker.attempts == 9 and simulated.time - began < 0.01
