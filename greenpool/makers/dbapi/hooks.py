@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import re
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -76,14 +75,21 @@ def wrap_method(kind: type, name: str, make: Callable[[Any], Callable[..., Any]]
 
 def recording(execute: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a cursor's method, so that it adds to ``set_up_sql``."""
+    form = "{}()" if execute.__name__ == "callproc" else "{}"
 
     def record(cursor: Any, *args: Any, **kwargs: Any) -> Any:
         if set_up_sql and (statements := set_up_sql.get(cursor.connection)) is not None:
-            # Only the words matter. In a repr, a line break would be glued to the next one.
-            statements.append(re.sub(r"\\[nrt]", " ", repr((args, kwargs))))
+            statements += [form.format(_text(each, cursor)) for each in (*args, *kwargs.values())]
         return execute(cursor, *args, **kwargs)
 
     return record
+
+
+def _text(argument: Any, cursor: Any) -> str:
+    """Give SQL as the server will see it, and of parameters at least the words."""
+    if hasattr(argument, "as_string"):
+        return str(argument.as_string(cursor))
+    return argument.decode(errors="replace") if isinstance(argument, bytes) else str(argument)
 
 
 class SocketModule:

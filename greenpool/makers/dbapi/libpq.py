@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from gevent import get_hub
 from gevent.hub import Waiter
 
 from greenpool.core.hubs import for_timer
-from greenpool.makers.dbapi import postgresql
+from greenpool.makers.dbapi import old_libpq, postgresql
 from greenpool.makers.dbapi.monitor import Cancel, Session
 from greenpool.makers.dbapi.postgresql import PostgresSession, Reset
 from greenpool.makers.dbapi.server import ServerConnection
@@ -72,6 +72,10 @@ class LibpqConnection(ServerConnection):
         """Return what acts as psycopg's ``PGcancelConn``, or ``None`` before libpq 17."""
         raise NotImplementedError
 
+    def locate_libpq(self) -> tuple[str, int]:
+        """Return the file that has libpq's functions, and the address of the ``PGconn``."""
+        raise NotImplementedError
+
     # The rest.
 
     def fileno(self) -> int | None:
@@ -89,7 +93,7 @@ class LibpqConnection(ServerConnection):
     def identify(self) -> Session:
         info = self.raw.info
         with socket_at(self.raw.fileno()) as sock:
-            peer = sock.getpeername()
+            self._peer = peer = sock.getpeername()
         place = {
             "host": info.host,
             "port": info.port,
@@ -120,11 +124,17 @@ class LibpqConnection(ServerConnection):
 
     def make_cancel(self, session: Session) -> Cancel:
         descriptor = self.fileno()
-        if descriptor is None or (canceller := self.cancel_connection()) is None:
+        if descriptor is None or (request := self._cancel_request()) is None:
             return Cancel(session)
         # PgBouncer forgets a client that has said goodbye, and then ignores its cancel request.
         sock = None if self.waits.waiting else duplicate(descriptor, take_over=session.proxied)
-        return Cancel(session, partial(_send_cancel_request, canceller), sock)
+        return Cancel(session, request, sock)
+
+    def _cancel_request(self) -> Callable[[], None] | None:
+        if (canceller := self.cancel_connection()) is not None:
+            return partial(_send_cancel_request, canceller)
+        process = self.raw.info.backend_pid
+        return old_libpq.cancel_request(*self.locate_libpq(), process, self._peer)
 
     def note_error(self, error: Any) -> None:
         """Act on an error that says something about the other connections too."""

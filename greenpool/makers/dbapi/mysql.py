@@ -43,39 +43,56 @@ _WAITING_FOR_CLIENT = {
 class Reset:
     """The commands that make a session as it is now again. Making one yields.
 
-    They are sent together, and each is answered by one packet.
+    They are sent together, and each is answered by one packet. The server's own reset leaves the
+    role and the current database as they are. Few programs change those, so they are only checked
+    until the check first fails.
     """
 
     def __init__(self, attempt: Attempt, set_up: str, encoding: str) -> None:
         if found := _CANNOT_BE_REDONE.search(set_up):
             raise CannotReset(f"connecting used {found[0].upper()}")
         names = _changed_variables(attempt) + _user_variables(attempt, set_up)
-        rows = attempt(f"SELECT DATABASE(), @@autocommit, {', '.join(names)}")
+        statements = _set_role(attempt)
+        role = "CURRENT_ROLE()" if statements else "NULL"
+        place = f"HEX(CONCAT_WS('/', DATABASE(), @@collation_database, {role}))"
+        rows = attempt(f"SELECT {place}, DATABASE(), @@autocommit, {', '.join(names)}")
         if not rows:
             raise CannotReset("the server would not show the session's variables")
-        database, autocommit, *values = rows[0]
-        # The server's own reset leaves the role and the current database as they are.
-        statements = _set_role(attempt)
-        if database is not None:
-            statements.append(f"USE {_identifier(database)}")
-        else:  # there is no way back to having none, so this fails if a borrower has chosen one
-            autocommit = f"IF(DATABASE() IS NULL, {autocommit}, 2)"
+        here, database, autocommit, *values = rows[0]
         pairs = "".join(f", {n} = {_literal(v)}" for n, v in zip(names, values, strict=True))
-        statements.append(f"SET autocommit = {autocommit}{pairs}")
-        commands = [_RESET_CONNECTION, *(_QUERY + sql.encode(encoding) for sql in statements)]
-        self.packets = b"".join(len(c).to_bytes(3, "little") + b"\0" + c for c in commands)
-        self._count = len(commands)
+
+        def set_if(condition: str) -> str:  # 2 is no value for it, so the statement then fails
+            return f"SET autocommit = IF({condition}, {autocommit}, 2){pairs}"
+
+        if database is None:  # there is no way back to having none
+            statements.append(set_if("DATABASE() IS NULL"))
+        else:
+            statements += [f"USE {_identifier(database)}", set_if("TRUE")]
+        self._encoding = encoding
+        self._thorough = statements
+        self._use([set_if(f"{place} = '{here}'")])
+
+    def be_thorough(self) -> bool:
+        """Put the role and database back from now on. False: that is being done already."""
+        statements, self._thorough = self._thorough, []
+        if statements:
+            self._use(statements)
+        return bool(statements)
 
     def judge(self, answer: bytes) -> bool | None:
         """Say whether ``answer`` is just an OK for each command, or ``None`` if more is to come."""
-        start = 0
+        start = failed = 0
         for _ in range(self._count):
             if len(answer) < start + 5:
                 return None
-            if answer[start + 4] != 0:
-                return False
+            failed |= answer[start + 4]
             start += 4 + int.from_bytes(answer[start : start + 3], "little")
-        return None if len(answer) < start else len(answer) == start
+        return None if len(answer) < start else len(answer) == start and not failed
+
+    def _use(self, statements: list[str]) -> None:
+        commands = [_RESET_CONNECTION, *(_QUERY + s.encode(self._encoding) for s in statements)]
+        self.packets = b"".join(len(c).to_bytes(3, "little") + b"\0" + c for c in commands)
+        self._count = len(commands)
 
 
 @dataclass(frozen=True)

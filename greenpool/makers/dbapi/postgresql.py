@@ -47,6 +47,7 @@ _MORE_STATE = r"""
     )
     SELECT 'set', name, current_setting(name, true) FROM found
         WHERE name NOT IN (SELECT lower(name) FROM pg_catalog.pg_settings)
+    UNION ALL SELECT 'code', source, '' FROM code WHERE source <> {words}
     UNION ALL SELECT 'lost', 'a temporary object', '' WHERE EXISTS (SELECT FROM pg_catalog.pg_depend
         WHERE refclassid = 'pg_namespace'::regclass AND refobjid = pg_my_temp_schema())
     UNION ALL SELECT 'lost', 'an advisory lock', '' FROM pg_catalog.pg_locks
@@ -54,6 +55,12 @@ _MORE_STATE = r"""
     UNION ALL SELECT 'lost', 'a cursor', '' FROM pg_catalog.pg_cursors WHERE is_holdable
 """
 _NAME_OR_CALL = re.compile(r"\b\w+(?:(?:\.\w+)+(?:\s*\()?|\s*\()")
+# A name that is neither written out nor a query's parameter, or a ``SET`` that is pieced together.
+_COMPUTES_A_NAME = re.compile(
+    r"""\bset_config"?\s*\( (?! \s*(?:E?'[^']*'|%(?:\(\w+\))?[sbt])(?:::\w+)?\s*, | \) )
+    | '\s*SET\s+(?:SESSION\s+)?[\w."]*(?:%[\d$]*[Is]|'\s*\|\|)""",
+    re.I | re.X,
+)
 
 _STARTED = "extract(epoch FROM pg_catalog.pg_postmaster_start_time())::text"
 IDENTITY = f"""SELECT pg_catalog.pg_backend_pid()::text, {_STARTED},
@@ -68,9 +75,11 @@ class Reset:
         if set_up:
             words = " ".join(set(_NAME_OR_CALL.findall(set_up.replace('"', ""))))
             state += query(_MORE_STATE.format(words=_literal(words)))
-        found: dict[str, dict[str, Any]] = {"set": {}, "listen": {}, "lost": {}}
+        found: dict[str, dict[str, Any]] = {"set": {}, "listen": {}, "lost": {}, "code": {}}
         for kind, name, value in state:
             found.setdefault(kind, {})[name] = value
+        if any(map(_COMPUTES_A_NAME.search, [set_up, *found["code"]])):
+            found["lost"]["a setting whose name it computed"] = ""
         if found["lost"]:
             raise CannotReset(f"connecting left {' and '.join(found['lost'])}")
         # The user and the role go last, since they may not be allowed to make the other settings.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator
 from contextlib import closing
+from inspect import getfile
 from operator import attrgetter
 from time import monotonic
 from typing import Any
@@ -18,6 +19,7 @@ import psycopg
 from gevent.lock import BoundedSemaphore
 from psycopg import _conninfo_attempts, errors, generators, waiting
 from psycopg.adapt import AdaptersMap
+from psycopg.pq.misc import find_libpq_full_path
 
 from greenpool.forking import on_fork, sever
 from greenpool.makers.dbapi.hooks import (
@@ -135,6 +137,11 @@ class DriverConnection(LibpqConnection):
 
     def cancel_connection(self) -> Any:
         return self._pgconn.cancel_conn() if psycopg.capabilities.has_cancel_safe() else None
+
+    def locate_libpq(self) -> tuple[str, int]:
+        in_python = psycopg.pq.__impl__ == "python"
+        path = find_libpq_full_path() if in_python else getfile(type(self._pgconn))
+        return str(path), self._pgconn.pgconn_ptr
 
     def move(self) -> None:
         self.raw.lock = BoundedSemaphore()

@@ -135,6 +135,9 @@ class DriverConnection(LibpqConnection):
     def cancel_connection(self) -> Any:
         return psycopg2_libpq.cancel_connection(self.raw)
 
+    def locate_libpq(self) -> tuple[str, int]:
+        return psycopg2._psycopg.__file__, self.raw.pgconn_ptr
+
     def is_open(self) -> bool:
         _callback.install()  # another library may have set its own since
         return super().is_open()

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import itemgetter, methodcaller
 from typing import Any
 from weakref import WeakSet
 
 from psycopg2 import extensions, sql  # type: ignore[import-untyped]
+from psycopg2.sql import Composable  # type: ignore[import-untyped]
 
 from greenpool.makers.dbapi.hooks import wrap_method
 from greenpool.makers.dbapi.psycopg2_libpq import set_blocking
@@ -21,29 +23,24 @@ _copy_expert = extensions.cursor.copy_expert
 _blocking: WeakSet[Any] = WeakSet()
 
 
-class _Statement(sql.Composable):  # type: ignore[misc]
-    """Puts the callback back as soon as psycopg2 reads it, which is just after the check.
-
-    A query on another thread that found the callback gone in mid-course would fail.
-    """
-
-    def __init__(self, text: Any, callback: object) -> None:
-        super().__init__(text)
-        self._text, self._callback = text, callback
-
-    def as_string(self, context: Any) -> Any:
-        extensions.set_wait_callback(self._callback)
-        text = self._text
-        return text.as_string(context) if isinstance(text, sql.Composable) else text
-
-
 def _copy(cursor: Any, /, sql: Any, file: Any, size: int = 8192) -> Any:
+    """Take the callback away for psycopg2's check, and put it back as psycopg2 reads the SQL.
+
+    A query on another thread would fail if it found the callback gone in mid-course. So all that
+    is called in between is written in C, during which no other thread can run.
+    """
     raw, callback = cursor.connection, extensions.get_wait_callback()
-    statement = _Statement(sql, callback)
+    text = sql.as_string(raw) if isinstance(sql, Composable) else sql
+    put_back_and_read = zip(map(extensions.set_wait_callback, [callback]), [text], strict=True)
+    statement = Composable(text)
+    statement.as_string = partial(next, map(itemgetter(1), put_back_and_read))
+    steps = (
+        partial(extensions.set_wait_callback, None),
+        partial(_copy_expert, cursor, statement, file, size),
+    )
     set_blocking(raw, True)  # or all of the data would pile up in libpq's buffer
     try:
-        extensions.set_wait_callback(None)
-        return _copy_expert(cursor, statement, file, size)
+        return list(map(methodcaller("__call__"), steps))[-1]
     finally:
         extensions.set_wait_callback(callback)
         set_blocking(raw, raw in _blocking)

@@ -42,8 +42,10 @@ _READ_ONLY = (1290, 1792, 1836)
 _SHOW_ISOLATION = """SHOW SESSION VARIABLES WHERE Variable_name IN
     ('transaction_isolation', 'transaction_read_only', 'tx_isolation', 'tx_read_only')"""
 _SETS_ISOLATION = re.compile(r"\bset\b.*(isolation|read[\s_]+(only|write))", re.I | re.S)
-_WRITES = re.compile(r"\s*(insert|replace|update|delete)\b", re.I)
+_COMMENT = r"/\*(?:[^*]|\*(?!/))*\*/|(?:--|#).*\n"
+_WRITES = re.compile(rf"(?:\s|{_COMMENT})*(?:insert|replace|update|delete)\b", re.I)
 _LONGEST_SET = 400
+_LONGEST_START = 4096
 
 #: What an extra connection needs of the original's attributes.
 _LOGIN = (
@@ -76,11 +78,10 @@ class _Queries:
         rows = self._run(self._query, sql, unbuffered)
         raw: Any = self._raw()
         if not rows or (not self.wrote and raw.server_status & _IN_TRANSACTION):
-            start = sql[:_LONGEST_SET]
-            start = start if isinstance(start, str) else start.decode("latin1")
+            start = sql if isinstance(sql, str) else sql[:_LONGEST_START].decode("latin1")
             if rows:
                 self.wrote = bool(_WRITES.match(start))  # with RETURNING, it looks like a SELECT
-            elif _SETS_ISOLATION.search(start):
+            elif _SETS_ISOLATION.search(start, 0, _LONGEST_SET):
                 self.isolation_changed = True
         return rows
 
@@ -268,7 +269,10 @@ class DriverConnection(ServerConnection):
             self._answer += data
             if (worked := self._reset.judge(self._answer)) is not None:
                 self._answer = b""
-                return worked
+                if worked or not self._reset.be_thorough():
+                    return worked
+                if self._sock.channel.send_nowait(self._reset.packets) < len(self._reset.packets):
+                    return False
         if data is not None:
             raise ConnectionError("the server hung up")
         return None

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import io
 import math
+from time import monotonic
 from typing import Any
 
 from greenpool.makers.dbapi.waits import READ, WRITE, Waits
 from greenpool.wire.channel import Channel
+from greenpool.wire.waiting import TURN
 
 
 class _ChannelWaits(Waits):
@@ -42,6 +44,7 @@ class Stream(io.RawIOBase):
         #: Goes out behind whatever is sent next, in the same write.
         self.trailer = b""
         self._unread = b""
+        self._turn_ends = 0.0
 
     def readable(self) -> bool:
         return True
@@ -86,8 +89,10 @@ class Stream(io.RawIOBase):
             self.channel.close()
 
     def _recv(self) -> bytes:
-        # Waiting first saves a read that would fail, and gives others a turn during a long result.
-        while True:
+        channel = self.channel
+        # A server that always has its reply ready must not keep other greenlets from their turn.
+        has_come = monotonic() < self._turn_ends and channel.has_input()
+        while not has_come or (data := channel.recv_nowait()) is None:
             self.waits.await_server(READ)
-            if (data := self.channel.recv_nowait()) is not None:
-                return data
+            has_come, self._turn_ends = True, monotonic() + TURN
+        return data

@@ -227,11 +227,42 @@ class TestBehindPgBouncer:
             eventually(lambda: not driver.running(f"INSERT INTO {table}"))
         assert driver.admin(f"SELECT count(*) FROM {table}") == 0
 
+    def test_the_time_zone_that_it_keeps_for_a_client_is_put_back(self, pool):
+        zones = set()
+        for _ in range(2):
+            with pool.connection() as connection:
+                zones.add(run(connection, "SHOW timezone"))
+                run(connection, "SET TIME ZONE 'Asia/Tokyo'")
+        assert (len(zones), pool.stats().created) == (1, 1)
+
     def test_a_slow_query_is_left_to_finish(self, driver, pool, ask_soon):
         for _ in range(2):
             with pool.connection() as connection:
                 run(connection, driver.sleep_sql(0.25))
         assert pool.stats().created == 1
+
+
+@only("psycopg")
+def test_an_old_libpq_cancels_through_pgbouncer_too(driver, table, pgbouncer):
+    source = """
+        import os, sys
+        os.environ["PSYCOPG_IMPL"] = "python"  # which loads the system's libpq
+        import gevent, psycopg
+        from greenpool import URIPool
+        from greenpool.makers import DBAPIMaker
+
+        maker = DBAPIMaker(lambda: psycopg.connect(sys.argv[1], autocommit=True))
+        with URIPool("app", maker).connection() as connection:
+            connection.execute("SELECT 1")
+            with gevent.Timeout(0.2, False):
+                connection.execute(sys.argv[2])
+        print(psycopg.pq.version())
+    """
+    url = f"postgresql://app@127.0.0.1:{pgbouncer.port}/app"
+    with driver.locking(table):
+        if int(run_python(source, url, f"INSERT INTO {table} VALUES (1)")) >= 170000:
+            pytest.skip("the system's libpq is version 17 or later")
+        assert not driver.running(f"INSERT INTO {table}")
 
 
 def test_an_idle_connection_serves_any_thread(driver, make_pool, certs):

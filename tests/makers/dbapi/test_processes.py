@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import gevent
 from gevent import monkey
 
-name, port, patch, ca = sys.argv[1:]
+patch, ca, *places = sys.argv[1:]
 if patch == "first":
     monkey.patch_all()
 from greenpool import URIPool
@@ -19,25 +19,29 @@ from greenpool.testing import FaultProxy
 from tests.drivers import Driver, run
 from tests.support import eventually
 
-driver = Driver(name, SimpleNamespace(port=int(port)))
-tls = driver.tls_options(SimpleNamespace(ca=ca))
+drivers = [Driver(n, SimpleNamespace(port=int(p))) for n, p in zip(places[::2], places[1::2])]
+certs = SimpleNamespace(ca=ca)
 if patch == "late":
     monkey.patch_all()
 """
 
 # The proxy runs on this hub, so a driver that blocked the hub at any point would get no answer.
 COOPERATES = """
-with FaultProxy("127.0.0.1", int(port)) as proxy:
-    def connect():
-        connection = driver.connect(proxy.port, host="localhost", **tls)
-        run(connection, "SELECT 1")
-        return connection
+def connect():
+    connection = driver.connect(proxy.port, host="localhost", **driver.tls_options(certs))
+    run(connection, "SELECT 1")
+    return connection
 
-    with transaction(URIPool("app", DBAPIMaker(connect))) as connection:
-        print(run(connection, f"SELECT length('{'x' * 5_000_000}')"))
+for driver in drivers:
+    with FaultProxy("127.0.0.1", driver.server.port) as proxy:
+        with transaction(URIPool("app", DBAPIMaker(connect))) as connection:
+            print(run(connection, f"SELECT length('{'x' * 5_000_000}')"))
 """
 
 FORKS = """
+(driver,) = drivers
+port, tls = driver.server.port, driver.tls_options(certs)
+
 def use(pool):
     with pool.connection() as connection:
         return run(connection, driver.session_sql)
@@ -54,7 +58,7 @@ def quietly(function, *args):
         return error
 
 parent = os.getpid()
-proxy = FaultProxy("127.0.0.1", int(port))
+proxy = FaultProxy("127.0.0.1", port)
 proxy.silence()
 connecting = URIPool("app", DBAPIMaker(lambda: driver.connect(proxy.port, **tls)))
 pool = URIPool("app", DBAPIMaker(lambda: driver.connect(**tls)))
@@ -82,10 +86,10 @@ def peers():
             pass
     return ports
 
-assert {proxy.port, int(port)} <= set(peers())
+assert {proxy.port, port} <= set(peers())
 child = gevent.fork()
 if not child:
-    assert not {proxy.port, int(port)} & set(peers()), "the child holds a socket of its parent's"
+    assert not {proxy.port, port} & set(peers()), "the child holds a socket of its parent's"
     assert use(pool) not in sessions
     borrowed.raw.close()
     pool.restore(borrowed)
@@ -100,18 +104,19 @@ print(pool.stats().created, pool.stats().closed)
 """
 
 
-def test_drivers_cooperate_whenever_gevent_patches(driver, certs):
-    script = (PRELUDE + COOPERATES, driver.name, driver.server.port)
+def test_drivers_cooperate_whenever_gevent_patches(postgres, mariadb, certs):
+    places = ("psycopg", postgres.port, "psycopg2", postgres.port, "pymysql", mariadb.port)
     runs = {
-        patch: gevent.spawn(run_python, *script, patch, certs.ca)
+        patch: gevent.spawn(run_python, PRELUDE + COOPERATES, patch, certs.ca, *places)
         for patch in ("first", "late", "never")
     }
     gevent.joinall(list(runs.values()))
-    assert {patch: run.get() for patch, run in runs.items()} == dict.fromkeys(runs, "5000000\n")
+    outputs = {patch: run.get() for patch, run in runs.items()}
+    assert outputs == dict.fromkeys(runs, "5000000\n" * 3)
 
 
 def test_a_child_is_cut_off_from_idle_borrowed_busy_and_connecting_connections(driver, certs):
-    arguments = (driver.name, driver.server.port, "first", certs.ca)
+    arguments = ("first", certs.ca, driver.name, driver.server.port)
     assert run_python(PRELUDE + FORKS, *arguments) == "3 0\n"
 
 

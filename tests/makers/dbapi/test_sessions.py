@@ -1,7 +1,9 @@
 """Each loan starts with the session as connecting left it."""
 
 import io
+import sys
 from contextlib import closing
+from importlib import import_module
 
 import gevent
 import pytest
@@ -122,6 +124,66 @@ def test_what_connect_set_up_is_kept(driver, make_pool):
         if driver.name == "psycopg":
             cursor.nextset()
         assert cursor.fetchone()[0] == expected
+
+
+@only("psycopg", "psycopg2")
+@pytest.mark.parametrize(
+    ("way", "connections"), [("composed", 1), ("called", 1), ("joined", 2), ("formatted", 2)]
+)
+def test_a_made_up_setting_is_kept_however_connect_names_it(driver, make_pool, way, connections):
+    sql = import_module(f"{driver.name}.sql")
+    body = {
+        "joined": "PERFORM set_config('app.' || 'zone', 'a', false)",
+        "formatted": "EXECUTE format('SET app.%I = a', 'zone')",
+    }.get(way, "PERFORM set_config('app.zone', 'a', false)")
+    function = f"FUNCTION choose() RETURNS void AS $$ BEGIN {body}; END $$ LANGUAGE plpgsql"
+    driver.admin(f"CREATE OR REPLACE {function}")
+
+    def connect():
+        cursor = driver.connect().cursor()
+        if way == "composed":
+            cursor.execute(sql.SQL("SET {} = a").format(sql.Identifier("app", "zone")))
+        elif driver.name == "psycopg2":
+            cursor.callproc("choose")
+        else:
+            cursor.execute(b"SELECT choose()")
+        return cursor.connection
+
+    pool = make_pool(connect)
+    for _ in range(2):
+        with transaction(pool) as connection:
+            assert run(connection, "SHOW app.zone") == "a"
+    assert pool.stats().created == connections
+
+
+@only("pymysql")
+@pytest.mark.parametrize("change", ["USE APP", "SET ROLE reader"])
+def test_mysql_puts_a_role_or_a_database_back_every_time(driver, make_pool, change):
+    driver.admin("CREATE DATABASE IF NOT EXISTS APP")
+    driver.admin("CREATE ROLE IF NOT EXISTS reader")
+    driver.admin("GRANT reader TO app")
+    pool = make_pool()
+    for _ in range(3):
+        with transaction(pool) as connection:
+            look = "SELECT concat_ws(' ', database(), current_role(), @@autocommit + 0)"
+            assert run(connection, look) == "app 0"
+            run(connection, change)
+    assert pool.stats().created == 1
+
+
+@only("psycopg2")
+def test_no_other_thread_can_find_psycopg2s_callback_gone_during_a_copy(driver, make_pool):
+    from psycopg2.extensions import get_wait_callback
+
+    seen = set()
+    with make_pool().connection() as connection:
+        # Threads take turns only where Python code runs.
+        sys.setprofile(lambda _, event, __: event == "call" and seen.add(get_wait_callback()))
+        try:
+            connection.cursor().copy_expert("COPY (SELECT 1) TO STDOUT", io.StringIO())
+        finally:
+            sys.setprofile(None)
+    assert seen == {get_wait_callback()}
 
 
 @only("psycopg")

@@ -22,7 +22,7 @@ def test_transaction_commits_and_a_plain_loan_says_that_it_did_not(
 ):
     pool = make_pool(reset_session=reset_session)
     with pytest.raises(UncommittedWrites, match=r"transaction\("), pool.connection() as connection:
-        run(connection, f"INSERT INTO {table} VALUES (1) RETURNING n")
+        run(connection, f"/* a */ -- b\nINSERT INTO {table} VALUES (1) RETURNING n")
     with transaction(pool) as connection:
         run(connection, f"INSERT INTO {table} VALUES (2)")
     with pytest.raises(UncommittedWrites), pool.connection() as connection:
