@@ -13,6 +13,7 @@ from typing import Any
 
 from gevent import get_hub
 
+from greenpool.forking import on_fork
 from greenpool.wire.waiting import Deadlines
 
 #: Requests that follow each other within this many seconds are a burst.
@@ -47,13 +48,15 @@ def send_soon(send: Callable[[bool], None]) -> None:
 class _Batch:
     """One hub's held requests."""
 
-    __slots__ = ("began", "held", "last", "waits")
+    __slots__ = ("__weakref__", "began", "held", "last", "waits")
 
     def __init__(self, hub: Any) -> None:
         self.waits = Deadlines.of(hub).waits
         self.held: list[Callable[[bool], None]] = []
         #: When the first of them was held, and when the burst last moved.
         self.began = self.last = 0.0
+        # The parent sends them. A child that failed to would take them for safe to send again.
+        on_fork(self, lambda batch: batch.held.clear())
 
     def send_all(self) -> None:
         held, self.held = self.held, []

@@ -138,7 +138,7 @@ class Http1:
             self._held = start
         elif not (self.write(start) and (rest is None or self._write_pieces(rest))):
             return
-        self.sent = not ("lose" in fields and asks_to_close(fields))
+        self.sent = not ("close" in fields.lower() and asks_to_close(fields))
 
     def flush(self) -> None:
         """Send a small request now, for a caller who may not wait for its reply. Never yields."""

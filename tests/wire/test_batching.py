@@ -11,6 +11,7 @@ from greenpool.wire.channel import Channel
 from greenpool.wire.errors import Unprocessed
 from greenpool.wire.http1 import Http1
 from tests.recorder import reply
+from tests.support import run_python
 
 
 @pytest.fixture
@@ -62,3 +63,35 @@ def test_a_request_held_for_long_is_kept_from_a_connection_that_has_closed(burst
     gevent.spawn(far.shutdown, socket.SHUT_WR)
     assert isinstance(job.get(), Unprocessed)
     assert far.recv(100) == b""
+
+
+def test_a_forked_child_does_not_send_the_requests_that_its_parent_holds():
+    script = """
+        import math, os, gevent
+        from greenpool.http import Client, RequestError
+        from greenpool.wire import batching
+        from tests.recorder import OK, Recorder
+
+        def fork():
+            print(len(gevent.get_hub().greenpool_batch.held))
+            if not (child := os.fork()):
+                gevent.joinall(calls)
+                print(sum(call.value == "failed" for call in calls))
+                os._exit(0)
+            os.waitpid(child, 0)
+
+        def post():
+            try:
+                return client.post("/", b"once").status_code
+            except RequestError:
+                return "failed"
+
+        batching._GAP = math.inf
+        with Recorder(OK) as server:
+            client = Client(f"http://127.0.0.1:{server.port}", min_idle=4, trust_env=False)
+            client.pool.warm(client.base_url)
+            calls = [gevent.spawn(post) for _ in range(4)]
+            gevent.spawn(fork).get()
+            print(*(call.get() for call in calls))
+    """
+    assert run_python(script).split() == ["3", "4", "200", "200", "200", "200"]

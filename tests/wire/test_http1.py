@@ -62,6 +62,16 @@ def test_408_and_421_retire_the_connection(pool_to, status, connections):
     assert server.connections == connections
 
 
+@pytest.mark.parametrize("word", ["close", "CLOSE", "TE, cLoSe"])
+def test_a_request_that_asks_to_close_retires_the_connection(pool_to, word):
+    pool = pool_to(server := Recorder(OK))
+    with pool.connection() as raw:
+        raw.request("GET", "/", headers={"Connection": word})
+        raw.getresponse()
+    ask(pool)
+    assert server.connections == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("hint", "kept_for", "gone_at"),
     [(b"timeout=50, max=9", 40, 49.1), (b"max=9, Timeout=1", 0, 0.6), (b"max=9", 1e6, None)],
