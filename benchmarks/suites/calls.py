@@ -12,7 +12,7 @@ from geventhttpclient import HTTPClient
 
 from benchmarks.harness import compare, scaled
 from benchmarks.native_clients import CurlMulti, Reqwest
-from benchmarks.suites.client import GREENLETS, Contenders, batch
+from benchmarks.suites.client import GREENLETS, Contenders, batch, placed
 from greenpool.http import Client
 from tests.servers import Certificates, Nginx
 from tests.servers.content import SMALL_BODY
@@ -66,6 +66,16 @@ def beside_geventhttpclient(nginx, ca):
                 ordinary_in_geventhttpclient(peer, lambda n: quote(awkward(n))), ANSWER, CALLS
             )
         },
+        target=1,
+    )
+
+
+def on_a_shared_core(nginx, ca):
+    each = Contenders(nginx.url, ca)
+    yield compare(
+        "ordinary call, with the server on the client's core",
+        batch(ordinary(each.ours), ANSWER, CALLS),
+        {"geventhttpclient": batch(ordinary_in_geventhttpclient(each.gevent), ANSWER, CALLS)},
         target=1,
     )
 
@@ -168,8 +178,11 @@ def events(nginx):
 
 def run():
     with Certificates() as certs, Nginx(certs) as nginx:
-        yield from beside_geventhttpclient(nginx, certs.ca)
-        yield from beside_native_code(nginx.url)
-        yield from beside_a_bare_socket(nginx)
-        yield from features(nginx.url)
-        yield from events(nginx)
+        with placed(nginx, apart=False):
+            yield from on_a_shared_core(nginx, certs.ca)
+        with placed(nginx):
+            yield from beside_geventhttpclient(nginx, certs.ca)
+            yield from beside_native_code(nginx.url)
+            yield from beside_a_bare_socket(nginx)
+            yield from features(nginx.url)
+            yield from events(nginx)

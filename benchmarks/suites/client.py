@@ -3,9 +3,11 @@
 import gc
 import io
 import json
+import os
 import random
 import ssl
 import zlib
+from contextlib import contextmanager
 from http.cookiejar import CookieJar
 from urllib.parse import urlencode
 
@@ -33,6 +35,25 @@ def batch(call, expected, total, greenlets=GREENLETS):
             raise AssertionError("a wrong reply")
 
     return lambda: concurrently(greenlets, max(scaled(total), min(greenlets, total)), operation)
+
+
+@contextmanager
+def placed(server, *, apart=True):
+    """Give the server a core of its own, as a real one has, or else the client's only core.
+
+    Left to itself the scheduler picks either, and a small call's ratio differs by a third.
+    """
+    if not hasattr(os, "sched_setaffinity") or len(cores := os.sched_getaffinity(0)) < 2:
+        yield
+        return
+    its, before = {max(cores)}, os.sched_getaffinity(server.pid)
+    os.sched_setaffinity(server.pid, its)
+    os.sched_setaffinity(0, cores - its if apart else its)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+        os.sched_setaffinity(server.pid, before)
 
 
 def varied_paths(path):
@@ -345,7 +366,7 @@ def memory(nginx):
 
 
 def run():
-    with Certificates() as certs, Nginx(certs) as nginx:
+    with Certificates() as certs, Nginx(certs) as nginx, placed(nginx):
         yield from memory(nginx)  # first, before other rows leave free memory to hide in
         plain = Contenders(nginx.url, certs.ca)
         secure = Contenders(nginx.https_h1_url, certs.ca)

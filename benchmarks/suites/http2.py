@@ -7,7 +7,7 @@ import tracemalloc
 import httpx
 
 from benchmarks.harness import compare, concurrently, measure, scaled
-from benchmarks.suites.client import batch, varied_paths
+from benchmarks.suites.client import batch, placed, varied_paths
 from greenpool.http import Client
 from tests.servers import Certificates, Nginx
 from tests.servers.content import SMALL_BODY, file_content
@@ -90,7 +90,7 @@ def cold_burst(url, ca):
 
 
 def run():
-    with Certificates() as certs, Nginx(certs, locations=ROOMY) as nginx:
+    with Certificates() as certs, Nginx(certs, locations=ROOMY) as nginx, placed(nginx):
         url, ca = nginx.https_url, certs.ca
         yield from races(url, ca)
         yield measure(
