@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from dataclasses import dataclass, field
 from time import monotonic
@@ -64,20 +65,27 @@ class Borrower:
         work = self._work
         self._sleep(0, work.start_jitter)
         while not self.stopped:
-            self.call()
+            self.call(monotonic())
             self._sleep(work.pause, work.pause_jitter)
 
-    def call(self) -> None:
-        """Make one call, and record how it ended. Yields."""
+    def call(self, due: float) -> None:
+        """Make one call, and record how it ended. Yields.
+
+        Its deadline counts from when it was ``due``, or a busy loop would excuse its own delays.
+        """
         work = self._work
         is_target = self._random.random() < work.kill_rate
         self._aim = self._random.choice(_STAGES) if is_target else None
         self._tally.calls += 1
-        deadline = gevent.Timeout(work.deadline and for_timer(work.deadline))
+        until = due + (work.deadline or math.inf)
+        deadline = gevent.Timeout(work.deadline and for_timer(until - monotonic()))
         try:
             with deadline:
-                self._take_a_loan(discard=self._random.random() < work.discard_rate)
-            self._tally.completed += 1
+                self._take_a_loan(until, discard=self._random.random() < work.discard_rate)
+            if monotonic() <= until:
+                self._tally.completed += 1
+            else:
+                self._tally.errors.add("missed deadline", "it passed while the loop was busy")
         except BaseException as error:
             self._audit.allow_passing_over()
             if error is deadline:
@@ -97,16 +105,18 @@ class Borrower:
                 self._audit.violate("a kill was swallowed", type(self._thrown).__name__)
             self._timer = self._thrown = None
 
-    def _take_a_loan(self, discard: bool) -> None:
+    def _take_a_loan(self, until: float, discard: bool) -> None:
         work = self._work
         token = None
         self._stage, self._stage_began = "borrow", monotonic()
         self._arm()
         try:
-            token = self._borrow()
+            token = self._borrow(until)
             self._enter("use")
             if work.use is not None:
                 work.use(token.raw)
+            if token.connection.deferred:  # its first use has connected it
+                token.connected(monotonic() - self._stage_began)
             self._enter("hold")
             self._sleep(work.hold, work.hold_jitter)
             self._enter("restore")
@@ -118,11 +128,11 @@ class Borrower:
             self._pool.restore(token)
         self._lengths["restore"] = monotonic() - self._stage_began
 
-    def _borrow(self) -> Token[Any]:
+    def _borrow(self, until: float) -> Token[Any]:
         tally, work = self._tally, self._work
         told: dict[str, Any] = {}  # a subclass under test need not take a deadline
         if work.deadline and work.tell_deadline:
-            told["deadline"] = self._stage_began + work.deadline
+            told["deadline"] = until
             self._audit.allow_passing_over()
         connection = None
         self._audit.begin_wait()

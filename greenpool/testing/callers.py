@@ -56,8 +56,8 @@ class Callers:
         """A borrower is used again, because it aims its kills by what its last call took."""
         free: list[Borrower] = []
 
-        def call(borrower: Borrower) -> None:
-            borrower.call()
+        def call(borrower: Borrower, due: float) -> None:
+            borrower.call(due)
             free.append(borrower)
 
         gaps = random.Random(self._seed)
@@ -68,4 +68,4 @@ class Callers:
             gevent.sleep(for_timer(delay) if delay > 0 else 0)
             if self._stopped:
                 return
-            self._greenlets.spawn(call, free.pop() if free else self._add())
+            self._greenlets.spawn(call, free.pop() if free else self._add(), due)

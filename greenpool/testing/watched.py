@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ class WatchedMaker:
         self._connect_timeout = connect_timeout
         self.violate = violate
         self.multiplexed = getattr(maker, "multiplexed", False)
+        self.deferred = getattr(maker, "deferred", False)
         #: Connections whose ``close`` has not finished.
         self.open: set[WatchedConnection] = set()
         #: The greenlets that are in ``make_connection``, and how many have ever been.
@@ -47,8 +49,9 @@ class WatchedMaker:
         began = monotonic()
         self.connects += 1
         self.connecting.add(greenlet := getcurrent())
+        make = partial(self._maker.make_connection, uri)
         try:
-            inner = self._maker.make_connection(uri)
+            inner = self.without_yielding(make, "make_connection()") if self.deferred else make()
         finally:
             self.connecting.discard(greenlet)
         if not isinstance(inner, Connection):
@@ -94,6 +97,7 @@ class WatchedConnection(Connection[Any]):
         self.local_address = address_of(inner)
         self.peer = address_of(inner, peer=True)
         self.multiplexed = inner.multiplexed
+        self.deferred = inner.deferred
         self.reports_death = inner.reports_death
         inner.changed = self.changed  # type: ignore[method-assign]
 

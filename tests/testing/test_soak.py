@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import asdict
+from time import monotonic
 
 import gevent
 import pytest
@@ -229,3 +230,43 @@ def test_a_long_timeline_stays_short_and_keeps_its_peaks():
     assert 300 <= len(timeline.samples) <= 600
     assert [sample.waiting for sample in timeline.samples].count(99) == 1
     assert timeline.samples[-1].borrows == 4999
+
+
+def test_a_call_that_the_loop_made_late_is_no_goodput():
+    def hog_once(raw):
+        if not hogged:
+            hogged.append(monotonic())
+            while monotonic() < hogged[0] + 0.4:
+                pass
+
+    hogged = []
+    quick = {"hold": 0, "hold_jitter": 0, "max_size": 500}
+    report = soak_until(borrows(300), use=hog_once, rate=500, deadline=0.1, **quick)
+    # About 150 calls were due in the first 0.3 s, though none could begin until later.
+    assert report.errors["missed deadline"].count > 100
+
+
+@pytest.mark.parametrize("yields", [False, True])
+def test_a_deferred_maker_is_called_by_the_borrower_and_must_not_yield(yields):
+    class Lazy:
+        deferred = True
+
+        def make_connection(self, uri):
+            inline.append(type(gevent.getcurrent()) is gevent.Greenlet)
+            if yields and len(inline) == 1:
+                gevent.sleep(0)
+            connection = MockConnection()
+            connection.deferred = True
+            return connection
+
+    inline = []
+    report = soak_until(borrows(20), Lazy(), borrowers=1)
+    assert inline == [True]
+    assert list(report.violations) == ["a hook yielded that must not"] * yields
+    assert (report.stats.created, report.stats.closed) == (1, 1)
+
+
+def test_a_deferred_maker_passes_under_kills_and_discards():
+    maker = MockMaker()
+    maker.deferred = True
+    assert soak_until(borrows(300), maker, kill_rate=0.3, discard_rate=0.2).violations == {}
