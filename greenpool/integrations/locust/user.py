@@ -11,7 +11,7 @@ from locust import FastHttpUser, User
 from locust.exception import StopTest
 
 from greenpool.core.options import check_count, check_seconds
-from greenpool.integrations.locust.pools import Pools
+from greenpool.integrations.locust.pools import Blueprint, Pools
 from greenpool.integrations.locust.session import GreenpoolSession
 from greenpool.wire.private.locust import USERS
 
@@ -29,6 +29,7 @@ USERS.require()
 
 #: By the user class, or by the ``client_pool`` or ``pool_manager`` that they stand in for.
 _shared: WeakKeyDictionary[object, Pools] = WeakKeyDictionary()
+_blueprints: WeakKeyDictionary[type, Blueprint] = WeakKeyDictionary()
 _contexts: WeakKeyDictionary[type, SSLContext] = WeakKeyDictionary()
 
 
@@ -111,20 +112,21 @@ class GreenpoolUser(User):
         return _shared[key]
 
     def _new_pools(self, size: float, *, shared: bool) -> Pools:
-        return Pools(
-            {
-                "http2": self.http2,
-                "connect_timeout": check_seconds("connection_timeout", self.connection_timeout),
-                "max_size": size,
-                "load_test": True,
-                # A connection lasts as long as the server lets it, as with Locust's own users:
-                # reconnects of the pool's making would change the load.
-                "max_lifetime": math.inf,
-                "idle_timeout": math.inf,
-                **(self.pool_options or {}),
-            },
-            shared=shared,
-        )
+        options = {
+            "http2": self.http2,
+            "connect_timeout": check_seconds("connection_timeout", self.connection_timeout),
+            "max_size": size,
+            "load_test": True,
+            # A connection lasts as long as the server lets it, as with Locust's own users:
+            # reconnects of the pool's making would change the load.
+            "max_lifetime": math.inf,
+            "idle_timeout": math.inf,
+            **(self.pool_options or {}),
+        }
+        blueprint = _blueprints.get(type(self))
+        if blueprint is None or blueprint.options != options:
+            blueprint = _blueprints[type(self)] = Blueprint(options)
+        return Pools(blueprint, shared=shared)
 
     def _find_verify(self) -> Verify:
         if self.ssl_context_factory is None:
