@@ -193,6 +193,7 @@ def test_no_reply_is_status_0(rig, nowhere, base):
     response = rig.client(nowhere, base).get("/")
     assert (response.status_code, response.content) == (0, None)
     assert "Refused" in repr(rig.events[0]["exception"])
+    assert base is not GreenpoolUser or repr(response.error).startswith("RequestFailed('connect: ")
     assert rig.seen("response_length") == [0]
     with pytest.raises(OSError):
         response.raise_for_status()
@@ -389,6 +390,27 @@ def test_an_auth_object_signs_the_request_that_is_sent(rig, site, base):
 
 
 @like_http_user
+@pytest.mark.parametrize(
+    ("data", "body"), [({"a": "é"}, "a=%C3%A9"), ([("a", 1)], "a=1"), ("é", "é"), (b"b", b"b")]
+)
+def test_text_and_forms_stay_text_in_a_requests_body(rig, site, base, data, body):
+    def sign(request):
+        seen.append(request.body)
+        request.body = b"\xc3\xa9"
+        seen.append(request.body)
+        request.headers["Content-Length"] = "2"
+        return request
+
+    seen = []
+    client = rig.client(site.url, base)
+    assert client.post("/", data).request.body == body
+    assert client.post("/", data, auth=sign).json()["body"] == "é"
+    client.auth = sign
+    client.post("/", data)
+    assert seen == [body, "é".encode()] * 2
+
+
+@like_http_user
 def test_a_response_has_its_request_and_links(rig, site, base):
     response = rig.client(site.url, base).post("/status/400", b"text", headers={"X-One": "1"})
     request = response.request
@@ -405,6 +427,7 @@ def test_a_request_that_got_no_reply_can_be_logged(rig, nowhere, base):
     request = rig.client(nowhere, base).post("/a", json=[1], headers={"X-One": "1"}).request
     assert (request.method, request.url, request.body) == ("POST", f"{nowhere}/a", b"[1]")
     assert request.headers["x-one"] == "1"
+    assert rig.client(nowhere, base).post("/a", {"b": 1}).request.body == "b=1"
 
 
 @like_http_user
@@ -529,6 +552,40 @@ def test_only_what_is_safe_to_repeat_is_retried(rig):
     assert rig.stats.total.num_failures == 2
 
 
+@like_fast_http_user
+def test_each_try_has_the_whole_timeout(rig, site, base):
+    client = rig.client(site.url, base, max_retries=2, network_timeout=0.1)
+    assert client.get("/hold").status_code == 0
+    eventually(lambda: site.held == 3)
+    assert rig.events[0]["response_time"] > 280
+
+
+@pytest.mark.parametrize("timeout", [0.1, (0.05, 0.05)])
+def test_each_try_has_the_whole_of_a_calls_own_timeout(rig, site, timeout):
+    client = rig.client(site.url, max_retries=1)
+    client.get("/")
+    assert "timed out" in str(client.get("/hold", timeout=timeout).error)
+    eventually(lambda: site.held == 2)
+    assert rig.events[1]["response_time"] > 190
+
+
+def test_users_of_one_class_may_differ_and_change_nothing_for_each_other(rig, site):
+    def __init__(self, environment):
+        self.concurrency = sizes.pop(0)
+        GreenpoolUser.__init__(self, environment)
+
+    sizes = [2, 2, 2, 3]
+    first, *rest = (user.client for user in rig.users(4, site.url, __init__=__init__))
+    first.auth, first.params = ("ann", "x"), {"a": 1}
+    first.get("/")
+    first.pool.resize(7)
+    first.pool.close()
+    seen = [client.get("/").json() for client in rest]
+    assert [(each.get("authorization"), each["query"]) for each in seen] == [(None, "")] * 3
+    assert [client.pool.pool_for(site.url).max_size for client in rest] == [2, 2, 3]
+    assert [client.pool.stats().created for client in rest] == [1, 1, 1]
+
+
 def test_a_post_is_not_repeated_because_its_redirect_could_not_connect(rig, nowhere):
     def redirect(sock):
         sock.recv(4096)
@@ -612,8 +669,18 @@ def test_an_overloaded_pool_is_not_flattered_by_passing_callers_over(rig):
     assert client.pool.stats().passed_over == 0
 
 
-@pytest.mark.parametrize("fault", ["503", "refuse"])
-def test_users_are_spread_over_a_names_addresses_and_see_a_sick_one(rig, monkeypatch, fault):
+def test_a_server_that_refuses_is_given_no_rest(rig, nowhere, monkeypatch):
+    for name in ("MIN_BACKOFF", "MAX_BACKOFF"):
+        monkeypatch.setattr(f"greenpool.core.connect_policy.{name}", 60)
+    client = rig.client(nowhere, network_timeout=2)
+    assert all(isinstance(client.get("/").error, ConnectionRefusedError) for _ in range(5))
+    assert client.pool.stats().connect_failures == 5
+
+
+@pytest.mark.parametrize(("fault", "shared_pool"), [("503", None), ("refuse", None), ("refuse", 9)])
+def test_users_are_spread_over_a_names_addresses_and_see_a_sick_one(
+    rig, monkeypatch, fault, shared_pool
+):
     def look_up(host, port, *args, **options):
         hosts = [replica.host for replica in replicas] if host == "shop.test" else [host]
         return [found for one in hosts for found in resolve(one, port, *args, **options)]
@@ -623,10 +690,11 @@ def test_users_are_spread_over_a_names_addresses_and_see_a_sick_one(rig, monkeyp
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
     with Replicas(3) as replicas:
         replicas[0].sicken(fault)
-        clients = [user.client for user in rig.users(9, f"http://shop.test:{replicas.port}")]
-        first = [client.get("/") for client in clients]
+        users = rig.users(9, f"http://shop.test:{replicas.port}", shared_pool=shared_pool)
+        clients = [user.client for user in users]
+        first = [call.get() for call in [gevent.spawn(client.get, "/") for client in clients]]
         assert [response.ok for response in first].count(False) == 3
-        assert [len(replica.requests) for replica in replicas[1:]] == [3, 3]
+        assert shared_pool or [len(replica.requests) for replica in replicas[1:]] == [3, 3]
         if fault == "503":
             assert {r.peer for r in first if not r.ok} == {replicas[0].address}
             later = [client.get("/").ok for client in clients * 20]

@@ -26,7 +26,10 @@ class RequestFailed(RequestError, requests.ConnectionError, ConnectionError):
 
 
 class Refused(RequestFailed, ConnectionRefusedError):
-    """The server refused the connection."""
+    """The server refused the connection. In the table, it reads as any other failed connect."""
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace(Refused.__name__, RequestFailed.__name__, 1)
 
 
 class TimedOut(RequestTimeout, requests.Timeout):

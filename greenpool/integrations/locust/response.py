@@ -18,6 +18,7 @@ from urllib3 import HTTPHeaderDict
 from greenpool.http import Cookies, RequestError, Response
 from greenpool.http.bodies import encode_body
 from greenpool.integrations.locust.errors import summarize
+from greenpool.integrations.locust.text_bodies import has_text_body
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -142,7 +143,8 @@ def describe_request(
     request.headers.update(options.get("headers") or {})
     data = options.get("data")
     if data is None or isinstance(data, (str, bytes, Mapping)):
-        request.body = encode_body(data, options.get("json"), None)[0]  # type: ignore[assignment]
+        body: Any = encode_body(data, options.get("json"), None)[0]
+        request.body = body.decode() if has_text_body(options) else body
     return request
 
 

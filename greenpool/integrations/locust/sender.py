@@ -7,17 +7,17 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
-from urllib3 import Retry
-
 from greenpool.core.router import ConnectionPool
 from greenpool.http import Client, Cookies, Response
 from greenpool.http.headers import DefaultHeaders
 from greenpool.http.settings import DEFAULT_HEADERS
 from greenpool.integrations.locust.pools import Pools, Route
+from greenpool.integrations.locust.retries import allow_retries, for_all_tries
+from greenpool.integrations.locust.text_bodies import has_text_body, send_text
 
 #: Those that a client takes as they are, and all whose change calls for another client.
-_PASSED_ON = ("base_url", "headers", "cookies", "params", "auth", "timeout")
-_SETTINGS = frozenset({*_PASSED_ON, "max_retries", *Route._fields})
+_PASSED_ON = ("base_url", "headers", "cookies", "params", "auth")
+_SETTINGS = frozenset({*_PASSED_ON, "timeout", "max_retries", *Route._fields})
 #: The options of a call that choose its pool.
 _ROUTING = frozenset({"verify", "cert", "proxies"})
 _HEADERS = DefaultHeaders(DEFAULT_HEADERS)
@@ -26,11 +26,6 @@ _LOGIN = re.compile(r"^( *\w+://)[^/?#]*@")
 
 def without_login(url: str) -> str:
     return _LOGIN.sub(r"\1", url)
-
-
-def _retry(count: int) -> Retry:
-    """There is no pause, and a status is never retried: a load test must see what it caused."""
-    return Retry(count, allowed_methods={"GET", "HEAD"}, respect_retry_after_header=False)
 
 
 class Sender:
@@ -49,7 +44,7 @@ class Sender:
     max_redirects = 30
     #: Further tries for a request that was never sent, or a GET or HEAD that got no whole reply.
     max_retries = 0
-    #: Seconds for a whole request.
+    #: Seconds for a whole request, or with ``max_retries`` for each try.
     timeout: float = 60.0
 
     _clients: dict[Route, Client]
@@ -105,6 +100,10 @@ class Sender:
             options = {name: value for name, value in options.items() if name not in _ROUTING}
         if not options:  # unpacking nothing is not free
             return client.request(method, url)
+        if self.max_retries and options.get("timeout") is not None:
+            options = options | {"timeout": for_all_tries(options["timeout"], self.max_retries)}
+        if "data" in options and has_text_body(options):
+            return send_text(client, method, url, options)
         return client.request(method, url, **options)
 
     def _full_url(self, url: str) -> str:
@@ -128,7 +127,7 @@ class Sender:
             client = self._pools.client_for(self, route)
             for name in _PASSED_ON:
                 setattr(client, name, getattr(self, name))
-            client.retries = _retry(self.max_retries) if self.max_retries else None
+            allow_retries(client, self.max_retries, self.timeout)
             self._clients[route] = client
         if _ROUTING.isdisjoint(options) and not self.proxies:
             self._client = client
