@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from greenpool.wire.channel import Channel
+from greenpool.wire.channel import READ_SIZE, Channel
 from greenpool.wire.threads import discard, has_ended, is_current, leave_behind, run_in, shut_down
 from greenpool.wire.waiting import next_turn
 
@@ -18,6 +18,8 @@ _READ_BUDGET = 256 * 1024
 _SEND_BUDGET = 2 * 1024 * 1024
 #: Unsent bytes at which the server must be provoking replies that it does not read.
 _FLOOD = 16 * 1024 * 1024
+#: What a signal handler raises can land anywhere, and bytes may then be lost or be sent again.
+_INTERRUPTED = "an exception cut into a read or a write"
 
 
 class Pump:
@@ -26,6 +28,7 @@ class Pump:
     ``consume`` takes what was read, ``produce`` gives what to send next, and ``fail`` hears of
     the end. None of them may yield. If ``consume`` returns true, it has put work off: nothing more
     is read, and it is called with no bytes in each turn of the loop until it has caught up.
+    ``after_read`` is called last of all, from the hub, and so may switch to the borrowers.
     """
 
     def __init__(
@@ -34,11 +37,13 @@ class Pump:
         consume: Callable[[bytes], bool | None],
         produce: Callable[[], bytes],
         fail: Callable[[Exception], None],
+        after_read: Callable[[], None] | None = None,
     ) -> None:
         self._channel = channel
         self._consume = consume
         self._produce = produce
         self._fail = fail
+        self._after_read = after_read
         self._hub: Any = channel.sock.hub
         self._loop = self._hub.loop
         self._reader = self._loop.io(channel.sock.fileno(), 1, ref=False)
@@ -72,6 +77,7 @@ class Pump:
         self._unsent.clear()
         # The watchers of a destroyed loop live on, and must not keep the owner alive with them.
         self._consume = self._produce = self._fail = _ignore
+        self._after_read = None
         if is_current(self._hub) or has_ended(self._hub):
             for watcher in (self._reader, self._writer, self._timer):
                 discard(self._loop, watcher)
@@ -91,26 +97,35 @@ class Pump:
         """Take in what has arrived, or as much of it as one turn of the loop allows."""
         if not self._running or self._timer is not None:  # it has had this turn
             return
-        parts = []
-        budget = _READ_BUDGET
+        after_read = self._after_read
         try:
-            while budget > 0 and not self._behind:
-                if (data := self._channel.recv_nowait()) is None:
-                    break
-                if not data:
-                    raise ConnectionError("the server closed the connection")
-                parts.append(data)
-                budget -= len(data)
-                if not self._channel.has_input():
-                    break
-        except OSError as error:
-            self._failure = self._failure or error.with_traceback(None)
-        if parts or self._behind:
-            self._behind = bool(self._consume(b"".join(parts)))
-        if self._failure is not None and not self._behind:
-            self._fail(self._failure)
-        elif self._behind or budget <= 0:  # TLS may hold bytes that the socket no longer shows
-            self._next_turn()
+            parts = []
+            budget = _READ_BUDGET
+            try:
+                while budget > 0 and not self._behind:
+                    if (data := self._channel.recv_nowait()) is None:
+                        break
+                    if not data:
+                        raise ConnectionError("the server closed the connection")
+                    parts.append(data)
+                    budget -= len(data)
+                    emptied = len(data) < READ_SIZE and self._channel.tls is None
+                    if emptied or not self._channel.has_input():
+                        break
+            except OSError as error:
+                self._failure = self._failure or error.with_traceback(None)
+            if parts or self._behind:
+                self._behind = bool(self._consume(b"".join(parts)))
+            if self._failure is not None and not self._behind:
+                self._fail(self._failure)
+            elif self._behind or budget <= 0:  # TLS may hold bytes that the socket no longer shows
+                self._next_turn()
+        except BaseException:
+            self._fail(ConnectionError(_INTERRUPTED))
+            raise
+        finally:
+            if after_read is not None:
+                after_read()
 
     def send_soon(self) -> None:
         """Send in this turn of the loop, together with whatever else is ready by then."""
@@ -120,6 +135,13 @@ class Pump:
 
     def send(self) -> None:
         self._scheduled = False
+        try:
+            self._send()
+        except BaseException:
+            self._fail(ConnectionError(_INTERRUPTED))
+            raise
+
+    def _send(self) -> None:
         unsent = self._unsent
         budget = _SEND_BUDGET
         while self._running and self._failure is None:
