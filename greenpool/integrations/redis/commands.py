@@ -126,7 +126,8 @@ class Session:
             self._first = self._first or command[:2]
             self._sent += 1
             self._unanswered += 1
-            self._follow(name_of(command))
+            if tuple(command) != ("HELLO",):  # with no arguments, it only asks
+                self._follow(name_of(command))
 
     def receive(self, *, refused: bool) -> None:
         """Note a reply."""

@@ -9,7 +9,7 @@ anything else it borrows a private one, and is a stock connection on that until 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -20,40 +20,28 @@ from redis.connection import AbstractConnection
 from greenpool.core.hubs import FOREVER, wait_until
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
+from greenpool.integrations.redis.callers import is_closing_client
 from greenpool.integrations.redis.commands import (
-    SHAREABLE,
     WAITS,
     Command,
     Session,
     can_share,
     name_of,
 )
+from greenpool.integrations.redis.exchange import Exchange, Transaction
 from greenpool.integrations.redis.lender import Lender, SharedLoan, borrow
+from greenpool.integrations.redis.packing import Packed, is_simple, pack
 from greenpool.integrations.redis.private import LentSocket
-from greenpool.integrations.redis.shared import Exchange
+from greenpool.integrations.redis.wait import cover_earlier_writes
 
-_ONE_WORD = frozenset(name for name in SHAREABLE if " " not in name)
-_PLAIN_TYPES = frozenset({str, bytes, int, float})
 #: A reply of one of these kinds is followed by a reconnect, if redis-py asks for one.
 _WORTH_RECONNECTING = (redis.ConnectionError, redis.ReadOnlyError)
-#: Restoring an empty set of functions works in a cluster too. Before Redis 7, any command does.
-_REPLICATED_NO_OPS = (
-    ("FUNCTION", "RESTORE", bytes.fromhex("0a005d9b5c400f7fa2da"), "APPEND"),
-    ("PUBLISH", "greenpool:wait", ""),
-)
-
-
-class Packed(list[Any]):
-    """Commands as bytes, which remember what they say."""
-
-    def __init__(self, pieces: list[Any], commands: Sequence[Command]) -> None:
-        super().__init__(pieces)
-        self._pieces = pieces
-        self._commands = commands
-
-    def commands(self) -> Sequence[Command] | None:
-        """Return the commands, unless the caller has changed the list and they are unknown."""
-        return self._commands if self == self._pieces else None
+#: What to do in place of each command that is no use with nothing after it on its connection.
+_ADVICE = {
+    "SELECT": "make a pool with db=, or use `with redis.client() as client`",
+    "MULTI": "use pipeline()",
+    "WATCH": "use pipeline()",
+}
 
 
 class Handle(AbstractConnection):
@@ -68,6 +56,8 @@ class Handle(AbstractConnection):
         self._sent: tuple[SharedLoan, Exchange] | None = None
         #: Replies from a shared connection that have yet to be read, the next one last.
         self._replies: list[Any] = []
+        #: Its last command has not had its replies, or it has been disconnected since.
+        self._unfinished = False
         #: The shared connections of the last command, and of the last refusal.
         self._last: Any = None
         self._refused_by: Any = None
@@ -81,35 +71,27 @@ class Handle(AbstractConnection):
         encoder = self.encoder
         self._decodes = bool(encoder.decode_responses)
         self._codec = (encoder.encoding, encoder.encoding_errors)
-        usual = self._codec == ("utf-8", "strict")
-        plain = _PLAIN_TYPES if usual and not settings.get("command_packer") else frozenset()
-        #: Says whether hiredis alone would pack arguments of these types as redis-py does.
-        self._are_plain: Callable[[Iterable[type]], bool] = plain.issuperset
+        self._usual = self._codec == ("utf-8", "strict") and not settings.get("command_packer")
 
     def send_command(self, *args: Any, **options: Any) -> None:
-        if self._are_plain(map(type, args)) and args[0] in _ONE_WORD and not self._private:
-            self._share(hiredis.pack_command(args), 1)
+        if self._usual and not self._private and is_simple(args):
+            data = hiredis.pack_command(args)
+            self._share(Exchange([data], len(data), 1))
         else:
             self.send_packed_command(self.pack_command(*args), options.get("check_health", True))
 
     def pack_command(self, *args: Any) -> Packed:
-        return Packed(super().pack_command(*args), [args])
+        return pack(self, [args], usual=self._usual)
 
     def pack_commands(self, commands: Iterable[Command]) -> Packed:
-        commands = list(commands)
-        pieces = []
-        for args in commands:
-            if self._are_plain(map(type, args)) and args[0] in _ONE_WORD:
-                pieces.append(hiredis.pack_command(tuple(args)))
-            else:
-                pieces += super().pack_command(*args)
-        return Packed([b"".join(pieces)], commands)
+        return pack(self, commands, usual=self._usual)
 
     def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         commands = command.commands() if isinstance(command, Packed) else None
         if commands is not None and not self._private and can_share(commands):
             if commands:
-                self._share(b"".join(command), len(commands))
+                kind = Transaction if name_of(commands[0]) == "MULTI" else Exchange
+                self._share(kind(list(command), sum(map(len, command)), len(commands)))
             return
         self._go_private()
         if self._socket is None:
@@ -117,7 +99,7 @@ class Handle(AbstractConnection):
         elif check_health:
             self.check_health()
         if commands and name_of(commands[0]) in WAITS and self._session.at_rest:
-            self._cover_earlier_writes()
+            cover_earlier_writes(name_of(commands[0]), self._call)
         self._session.send(commands)
         super().send_packed_command(command, check_health=False)
 
@@ -127,7 +109,7 @@ class Handle(AbstractConnection):
         if not replies:
             if (sent := self._sent) is None:
                 return self._read_private(disable_decoding, options)
-            if decode and (exchange := sent[1]).data is not None and exchange.missing == 1:
+            if decode and (exchange := sent[1]).decode is None and exchange.missing == 1:
                 exchange.decode, decode = True, False  # hiredis is quicker at it
             replies = self._replies = self._collect(sent)
         reply = replies.pop()
@@ -170,6 +152,7 @@ class Handle(AbstractConnection):
             self._refused_by.retire()
             self._lender.stop_joining()
         self._leave_shared()
+        self._unfinished = True
         if self._private:
             self._socket = None
             super().disconnect(*args, **options)
@@ -179,42 +162,41 @@ class Handle(AbstractConnection):
         self._go_private()
         super().register_connect_callback(callback)
 
-    def finish(self) -> None:
-        """Give back whatever it holds, and be ready for another caller."""
-        if self._sent is not None or self._replies or self._refused_by is not None:
-            self._leave_shared()
-        if self._private:
-            only = self._session.only if self._socket else None
-            self.disconnect()
-            self._private = False
-            if only is not None:
-                self._refuse_if_pointless(only)
+    def finish(self) -> bool:
+        """Give back whatever it holds, and say whether another caller may have it.
 
-    def _cover_earlier_writes(self) -> None:
-        """WAIT covers what the server had done by this connection's last replicated command.
-
-        The caller's writes went on another connection, so this sends one that changes nothing.
+        It may not unless its work ended normally. A greenlet may still be inside it, or be about
+        to retry on it, as when one greenlet closes the subscriber that another is listening to.
         """
-        for command in _REPLICATED_NO_OPS:
-            self.send_command(*command, check_health=False)
-            try:
-                self._read_private(True, {})
-                return
-            except redis.ResponseError as error:
-                reason = str(error)
-            if not reason.startswith("unknown command"):
-                break
-        raise redis.ResponseError(
-            f"WAIT would not cover your earlier writes: send it in a pipeline with them ({reason})"
-        )
+        if self._private:
+            return self._finish_private()
+        if self._unfinished or self._replies or self._refused_by is not None:
+            self._leave_shared()
+            return False
+        return True
 
-    def _share(self, data: bytes, count: int) -> None:
+    def _finish_private(self) -> bool:
+        session, connected = self._session, self._socket is not None
+        reusable = connected and session.clean and not self._unfinished
+        self.disconnect()
+        self._private = self._unfinished = False
+        if connected and session.only is not None:
+            self._refuse_if_pointless(session.only)
+        return reusable
+
+    def _call(self, *command: Any) -> Any:
+        self.send_command(*command, check_health=False)
+        return self._read_private(True, {})
+
+    def _share(self, exchange: Exchange) -> None:
         if self._sent is not None:
             self._collect_early(self._sent)
-        self._sent = sent = self._lender.send(data, count)
-        if (connection := sent[0].connection) is not self._last:
-            self._last = connection
-            self._resp2_fallback = connection.fell_back
+        self._unfinished = True
+        loan = self._lender.send(exchange)
+        self._sent = loan, exchange
+        if loan.connection is not self._last:
+            self._last = loan.connection
+            self._resp2_fallback = loan.connection.fell_back
 
     def _collect(self, sent: tuple[SharedLoan, Exchange]) -> list[Any]:
         """Wait for the replies, leave the loan, and return them with the first one last."""
@@ -225,7 +207,7 @@ class Handle(AbstractConnection):
             self._leave_shared()
             raise
         if self._sent is sent:  # unless another greenlet has disconnected it meanwhile
-            self._sent = None
+            self._sent, self._unfinished = None, exchange.error is not None
             self._lender.leave(loan)
         replies = exchange.replies
         if exchange.error is not None:
@@ -289,15 +271,12 @@ class Handle(AbstractConnection):
     def _refuse_if_pointless(self, command: Command) -> None:
         """The caller expects these to apply to its next commands, which would then do harm."""
         name = name_of(command)
-        if name == "SELECT" and int(command[1] if command[1:] else -1) != int(self.db or 0):
+        if name not in _ADVICE or is_closing_client():
+            return
+        if name != "SELECT" or int(command[1] if command[1:] else -1) != int(self.db or 0):
             raise redis.RedisError(
-                "SELECT would not apply to later commands, which use other connections:"
-                " make a pool with db=, or use `with redis.client() as client`"
-            )
-        if name == "MULTI":
-            raise redis.RedisError(
-                "MULTI would not apply to later commands, which use other connections:"
-                " use pipeline()"
+                f"{name} would not apply to later commands, which use other connections:"
+                f" {_ADVICE[name]}"
             )
 
 

@@ -15,8 +15,8 @@ from greenpool.core.options import PoolOptions
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
 from greenpool.forking import on_fork
+from greenpool.integrations.redis.exchange import Exchange
 from greenpool.integrations.redis.maker import Dialer, PrivateMaker, SharedMaker
-from greenpool.integrations.redis.shared import Exchange
 
 #: A cluster client takes any other ConnectionError to mean that the node is down.
 _PoolIsFull: type[Exception] = getattr(
@@ -32,12 +32,11 @@ class SharedLoan:
 
     __slots__ = ("callers", "connection", "first", "hub", "token")
 
-    #: Others may join for as long as this has not been sent.
-    first: Exchange
-
-    def __init__(self, token: Token[None]) -> None:
+    def __init__(self, token: Token[None], first: Exchange) -> None:
         self.token = token
         self.connection: Any = token.connection
+        #: Others may join for as long as this has not been sent.
+        self.first = first
         self.hub = get_hub()
         self.callers = 1
 
@@ -54,21 +53,20 @@ class Lender:
         self._latest: SharedLoan | None = None
         on_fork(self, Lender.stop_joining)
 
-    def send(self, data: bytes, count: int) -> tuple[SharedLoan, Exchange]:
+    def send(self, exchange: Exchange) -> SharedLoan:
         """Send commands on a shared connection. The caller must :meth:`leave` later. May yield."""
         loan = self._latest
         if (
             loan is not None
-            and loan.first.data is not None
+            and loan.first.pieces is not None
             and loan.hub is get_hub()
             and loan.connection.max_borrowers
         ):
             loan.callers += 1
-            return loan, loan.connection.send(data, count)
-        loan = SharedLoan(borrow(self.shared))
-        loan.first = loan.connection.send(data, count)
-        self._latest = loan
-        return loan, loan.first
+        else:
+            loan = self._latest = SharedLoan(borrow(self.shared), exchange)
+        loan.connection.send(exchange)
+        return loan
 
     def leave(self, loan: SharedLoan) -> None:
         loan.callers -= 1

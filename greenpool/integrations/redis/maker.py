@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import ssl
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -24,6 +25,8 @@ from greenpool.wire.threads import hang_up
 
 #: Seconds of silence that end a wait on a shared connection, where redis-py would wait for ever.
 READ_TIMEOUT = 60.0
+
+_QUOTES_ARGUMENTS = re.compile("(.*?), with args beginning with")
 
 Address = tuple[str, int]
 
@@ -67,6 +70,11 @@ class Dialer:
             login._connect = lambda: lent
             try:
                 login.connect()
+            except redis.RedisError as error:
+                # A server that does not know HELLO or AUTH quotes the password, and this is logged.
+                if quoting := _QUOTES_ARGUMENTS.match(str(error)):
+                    error.args = quoting.groups()
+                raise
             finally:
                 login.disconnect()
         except BaseException:

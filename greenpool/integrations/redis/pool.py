@@ -13,6 +13,7 @@ import redis
 from greenpool.core.errors import PoolError
 from greenpool.core.options import Options
 from greenpool.core.stats import Stats
+from greenpool.integrations.redis.callers import is_django_cache
 from greenpool.integrations.redis.handle import HANDLES, Handle
 from greenpool.integrations.redis.lender import Lender, translate
 from greenpool.integrations.redis.maker import Address, Dialer, place_of
@@ -68,10 +69,10 @@ class ConnectionPool(redis.ConnectionPool):
     def from_url(cls, url: str, **keywords: Any) -> Self:
         """Make a pool for ``url``.
 
-        Django's cache asks for a pool in every greenlet. It is known by always passing
-        ``parser_class``, and gets the pool that it was given before for the same arguments.
+        Django's cache asks for a pool in every greenlet. It gets the one that it was given before
+        for the same arguments, and anyone else gets a new one.
         """
-        if "parser_class" not in keywords:
+        if not is_django_cache():
             return super().from_url(url, **keywords)
         known = _pools_for(cls, url)
         for earlier, pool in tuple(known):
@@ -97,10 +98,8 @@ class ConnectionPool(redis.ConnectionPool):
 
     def release(self, connection: Any) -> None:
         spares, connection.home = connection.home, None
-        if spares is not None:
-            connection.finish()
-            if len(spares) < _SPARE_HANDLES:
-                spares.append(connection)
+        if spares is not None and connection.finish() and len(spares) < _SPARE_HANDLES:
+            spares.append(connection)
 
     def disconnect(self, inuse_connections: bool = True) -> None:
         """Close every connection: each idle one now, and each of the others when its loan ends."""

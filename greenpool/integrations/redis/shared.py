@@ -21,10 +21,11 @@ from redis.connection import AbstractConnection
 
 from greenpool.core.connection import Connection
 from greenpool.core.hubs import for_timer
+from greenpool.integrations.redis.exchange import Exchange, Transaction
 from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
 from greenpool.wire.pump import Pump
-from greenpool.wire.threads import discard, has_ended, is_current
+from greenpool.wire.threads import discard, has_ended, is_current, leave_behind
 from greenpool.wire.waiting import TURN
 
 MAX_LOANS = 10_000
@@ -37,28 +38,8 @@ LATE = 1.0
 _PIECE = 256 * 1024
 _SLICE = 32 * 1024
 _NOTHING = memoryview(b"")
+_PING = hiredis.pack_command(("PING",))
 _INCOMPLETE: Any = object()
-
-
-class Exchange:
-    """One caller's commands, which are sent as one piece, and their replies."""
-
-    __slots__ = ("data", "decode", "error", "missing", "over", "replies", "since", "waiter")
-
-    def __init__(self, data: bytes, count: int) -> None:
-        #: What is to be sent. It is ``None`` once that has begun, or if the caller left first.
-        self.data: bytes | None = data
-        #: How many replies have yet to come.
-        self.missing = count
-        #: When it was sent or, until then, queued.
-        self.since = monotonic()
-        self.replies: list[Any] = []
-        #: Whether hiredis turns its replies into text. It may be set only while ``data`` is.
-        self.decode = False
-        #: It has all its replies, or it has an ``error``, or its caller has left.
-        self.over = False
-        self.error: Exception | None = None
-        self.waiter: Any = None
 
 
 class SharedConnection(Connection[None]):
@@ -75,6 +56,7 @@ class SharedConnection(Connection[None]):
     ) -> None:
         self.local_address = tcp.local_address(channel.sock)
         self.max_borrowers = MAX_LOANS
+        #: True exactly while it is at rest.
         self.movable = True
         #: The server refused RESP3, and redis-py settled for RESP2.
         self.fell_back: bool = getattr(login, "_resp2_fallback", False)
@@ -93,20 +75,21 @@ class SharedConnection(Connection[None]):
         self._outbox: list[Exchange] = []
         self._owed: deque[Exchange] = deque()
         self._to_wake: list[Exchange] = []
-        #: Bytes in the outbox, and the rest of a long message that has left it.
-        self._queued = 0
-        self._rest = _NOTHING
+        #: What has left the outbox but is too long for the pump to take at once.
+        self._rest: deque[memoryview] = deque()
+        #: The bytes in the outbox, and in the rest.
+        self._queued = self._rest_size = 0
+        #: One caller had it last, so the next is unlikely to have anyone to share a write with.
+        self._alone = False
         #: Bytes that wait for a later turn, and the count since an exchange was last completed.
         self._unparsed = _NOTHING
         self._received = 0
-        self._progress_at = self._checked_at = 0.0
-        self._stalled = self._retired = self._ended = False
-        #: It runs unless the connection is at rest, and so keeps the hub running for the callers.
-        self._timer: Any = None
+        self._progress_at = self._checked_at = self._excused_until = 0.0
+        self._retired = self._ended = False
         self._attach()
 
     def is_open(self) -> bool:
-        return not self._retired and (self._timer is not None or self._channel.is_quiet())
+        return not self._retired and (not self.movable or self._channel.is_quiet())
 
     def reset(self, raw: None, error: BaseException | None) -> bool:
         """Whatever went wrong went wrong in one exchange."""
@@ -116,18 +99,23 @@ class SharedConnection(Connection[None]):
         """Have the pool lend it no more. Safe from any thread."""
         self._retired = True
 
-    def send(self, data: bytes, count: int) -> Exchange:
-        """Send ``count`` commands in this turn of the loop, in one write with other callers'."""
-        exchange = Exchange(data, count)
+    def send(self, exchange: Exchange) -> None:
+        """Send it in this turn of the loop, in one write with other callers' commands."""
+        exchange.since = now = monotonic()
+        if self.movable:
+            self.movable = False
+            self._checked_at = now
+            self._timer.start(self._check_times, update=False)
+            self._pump.resume()
+            if self._alone and exchange.size <= _SLICE:
+                self._send_now(exchange)
+                return
         if not self._outbox:
-            if self._timer is None:
-                self._start(exchange.since)
             self._pump.send_soon()
         self._outbox.append(exchange)
-        self._queued += len(data)
+        self._queued += exchange.size
         if self._queued > LARGE:
             self.max_borrowers = 0
-        return exchange
 
     def wait(self, exchange: Exchange) -> None:
         """Yield until ``exchange`` is over."""
@@ -145,12 +133,13 @@ class SharedConnection(Connection[None]):
         if exchange.waiter is not None and not exchange.over:  # some other greenlet
             self._end([exchange], redis.ConnectionError, "The connection was closed")
         exchange.over = True
-        exchange.data = None
+        exchange.pieces = None
 
     def ping(self) -> bool:
         if not self.is_open():
             return False
-        exchange = self.send(hiredis.pack_command(("PING",)), 1)
+        exchange = Exchange([_PING], len(_PING), 1)
+        self.send(exchange)
         try:
             self.wait(exchange)
         finally:
@@ -162,57 +151,90 @@ class SharedConnection(Connection[None]):
 
     def move(self) -> None:
         self._pump.detach()
+        self._drop_timer()
         self._channel.move()
         self._attach()
 
     def close(self) -> None:
         self._retired = self._ended = True
         self._pump.stop()
-        if is_current(self._hub) or has_ended(self._hub):  # or else the timer will stop itself
-            self._stop_timer()
+        self._drop_timer()
 
     def _attach(self) -> None:
         self._hub: Any = get_hub()
-        self._pump = Pump(self._channel, self._consume, self._produce, self._fail)
+        self._pump = Pump(self._channel, self._consume, self._produce, self._fail, self._wake)
         self._pump.pause()
+        #: It runs unless the connection is at rest, and so keeps the hub running for the callers.
+        self._timer: Any = self._hub.loop.timer(self._tick, self._tick)
 
-    def _start(self, now: float) -> None:
-        self.movable = False
-        self._checked_at = now
-        self._timer = self._hub.loop.timer(self._tick, self._tick)
-        self._timer.start(self._check_times, update=False)
-        self._pump.resume()
-
-    def _stop_timer(self) -> None:
-        if self._timer is not None:
-            discard(self._timer.loop, self._timer)
+    def _drop_timer(self) -> None:
+        if (timer := self._timer) is None:
+            return
+        if is_current(self._hub) or has_ended(self._hub):
             self._timer = None
+            discard(timer.loop, timer)
+        elif self.movable:  # or else it is running, and will stop itself
+            self._timer = None
+            leave_behind(self._hub, [timer])
+
+    def _send_now(self, exchange: Exchange) -> None:
+        """Write from the caller's greenlet, on a connection that has nothing else to send."""
+        data = b"".join(exchange.pieces or ())
+        try:
+            exchange.pieces = None
+            self._owed.append(exchange)
+            try:
+                count = self._channel.send_nowait(data)
+            except OSError:  # the pump will meet the same error, and read the server's last words
+                count = 0
+            if count < len(data):
+                self._keep([data[count:]])
+                self._pump.send_soon()
+        except BaseException:  # from a signal handler, so nobody knows whether a reply is owed
+            self._fail(ConnectionError("a write was interrupted"))
+            raise
 
     def _produce(self) -> bytes:
         if self._pump.backlog or not (self._outbox or self._rest):
             return b""
         now = monotonic()
         if not self._rest:
-            data = self._empty_outbox(now)
-            if len(data) <= _PIECE and self.max_borrowers:
-                return data
-            self._rest = memoryview(data)
-        piece, self._rest = _cut(self._rest, _PIECE)
+            is_small = self._queued <= _PIECE and self.max_borrowers
+            pieces = self._empty_outbox(now)
+            if is_small:
+                return b"".join(pieces)
+            self._keep(pieces)
+        data = self._next_piece()
         self._progress_at = now
         self._review_room()
-        return bytes(piece)
+        return data
 
-    def _empty_outbox(self, now: float) -> bytes:
+    def _empty_outbox(self, now: float) -> list[bytes]:
         outbox, self._outbox, self._queued = self._outbox, [], 0
-        parts = []
+        pieces = []
         for exchange in outbox:
-            if (data := exchange.data) is not None:
-                parts.append(data)
-                exchange.data = None
+            if exchange.pieces is not None:
+                pieces += exchange.pieces
+                exchange.pieces = None
                 exchange.since = now
                 self._owed.append(exchange)
-        if not parts:
+        if not pieces:
             self._wake_soon(outbox)  # which puts the connection to rest
+        return pieces
+
+    def _keep(self, pieces: list[bytes]) -> None:
+        self._rest = deque(memoryview(piece) for piece in pieces)
+        self._rest_size = sum(map(len, pieces))
+
+    def _next_piece(self) -> bytes:
+        parts, room = [], _PIECE
+        while self._rest and room:
+            part, left = _cut(self._rest.popleft(), room)
+            if left:
+                self._rest.appendleft(left)
+            parts.append(part)
+            room -= len(part)
+        self._rest_size -= _PIECE - room
         return b"".join(parts)
 
     def _consume(self, data: bytes) -> bool:
@@ -229,12 +251,15 @@ class SharedConnection(Connection[None]):
 
     def _parse(self, data: Any) -> None:
         owed, parse = self._owed, self._reader.gets
-        complete = []
+        complete = self._to_wake  # the pump calls ``_wake`` next
         failure: Exception | None = None
         progress_at = monotonic()
+        received = self._received + len(data)
         self._reader.feed(data)
         while owed:
             exchange = owed[0]
+            if exchange.decode is None:
+                exchange.decode = False
             try:
                 reply = parse(exchange.decode)
             except UnicodeError as error:  # hiredis has read past the whole reply
@@ -250,16 +275,21 @@ class SharedConnection(Connection[None]):
             if not exchange.over:
                 exchange.replies.append(reply)
             exchange.missing -= 1
+            if type(exchange) is Transaction:
+                exchange.note(reply)
             if not exchange.missing:
+                complete.append(exchange)
                 exchange.over = True
-                complete.append(owed.popleft())
+                owed.popleft()
+                received = 0
+                if type(exchange) is Transaction and exchange.is_open:
+                    failure = redis.InvalidResponse("the server refused to end a transaction")
+                    break
         else:
             if self._reader.has_data() or self._unparsed or self._rest or self._pump.backlog:
                 failure = redis.InvalidResponse("the server sent a reply that nobody asked for")
-        self._received = 0 if complete else self._received + len(data)
+        self._received = received
         self._progress_at = progress_at
-        if complete:
-            self._wake_soon(complete)
         if failure is not None:
             self._fail(failure)
         elif self._received > LARGE or not self.max_borrowers:
@@ -271,11 +301,14 @@ class SharedConnection(Connection[None]):
         self._to_wake += exchanges
 
     def _wake(self) -> None:
-        exchanges, self._to_wake = self._to_wake, []
+        if not (exchanges := self._to_wake):
+            return
+        self._to_wake = []
         hub = self._hub
         if not (self._owed or self._outbox or self._ended):
             self._pump.pause()
-            self._stop_timer()
+            self._timer.stop()
+            self._alone = len(exchanges) == 1
             self.movable = True
         # The connection may be another thread's from here on, so nothing below touches it.
         for exchange in exchanges:
@@ -287,7 +320,7 @@ class SharedConnection(Connection[None]):
 
     def _review_room(self) -> None:
         crowded = (
-            self._queued + len(self._rest) > LARGE
+            self._queued + self._rest_size > LARGE
             or self._received > LARGE
             or (self._owed and monotonic() - self._owed[0].since > LATE)
         )
@@ -300,14 +333,16 @@ class SharedConnection(Connection[None]):
     def _check_times(self) -> None:
         """Time out the callers whose replies are overdue."""
         if self._ended:
-            self._stop_timer()
+            self._drop_timer()
             return
         now = monotonic()
         # If the loop was held up, replies may be waiting unread. They get one tick to be read.
-        self._stalled = not self._stalled and now - self._checked_at > 2 * self._tick
+        if now - self._checked_at > 2 * self._tick and not self._excused_until:
+            self._excused_until = now + self._tick
         self._checked_at = now
-        if self._stalled:
+        if now < self._excused_until:
             return
+        self._excused_until = 0.0
         cutoff = now - self._timeout
         waiting = [each for each in chain(self._owed, self._outbox) if not each.over]
         # A long message is never cut off while it is moving.
@@ -325,7 +360,8 @@ class SharedConnection(Connection[None]):
         waiting = [each for each in chain(self._owed, self._outbox) if not each.over]
         self._owed.clear()
         self._outbox.clear()
-        self._rest = self._unparsed = _NOTHING
+        self._rest.clear()
+        self._unparsed = _NOTHING
         self._end(waiting, redis.ConnectionError, f"Connection to {self._place} lost: {error}")
         self.changed()
 
@@ -333,7 +369,7 @@ class SharedConnection(Connection[None]):
         for exchange in exchanges:
             exchange.error = kind(message)
             exchange.over = True
-            exchange.data = None
+            exchange.pieces = None
         if exchanges:
             self._wake_soon(exchanges)
 

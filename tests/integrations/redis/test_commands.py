@@ -179,12 +179,18 @@ def test_a_dedicated_client_keeps_its_state_to_itself(client):
         assert (own.get("where"), client.get("where")) == (b"one", b"zero")
 
 
-@pytest.mark.parametrize("command", [("SELECT", 1), ("MULTI",)])
+@pytest.mark.parametrize("command", [("SELECT", 1), ("MULTI",), ("WATCH", "key")])
 def test_a_command_that_could_only_mislead_is_refused(client, command):
     with pytest.raises(redis.RedisError, match=f"{command[0]} would not apply to later commands"):
         client.execute_command(*command)
     assert client.select(0)
     assert stats(client).borrowed == 0
+
+
+def test_a_dedicated_client_may_end_after_its_select(client):
+    with pytest.raises(LookupError), client.client() as own:
+        own.select(1)
+        raise LookupError
 
 
 def test_commands_that_are_sent_ahead_keep_their_order(client):
@@ -207,12 +213,14 @@ def test_bytes_that_a_caller_has_packed_together_are_not_shared(client):
     client.connection_pool.release(connection)
 
 
-def test_wait_covers_the_write_that_came_before_it(certs, connect, cleanup):
+@pytest.mark.parametrize("rights", ["+@all", "-function"])
+def test_wait_covers_the_write_that_came_before_it(certs, connect, cleanup, rights):
     master = cleanup.enter_context(servers.Redis(certs))
     replica = cleanup.enter_context(servers.Redis(certs, f"replicaof {master.host} {master.port}"))
     client, held = connect(master.url), connect(replica.url)
     eventually(lambda: held.info("replication")["master_link_status"] == "up")
     assert client.pipeline(False).set("a", 0).wait(1, 0).execute() == [True, 1]
+    client.execute_command("ACL SETUSER default", rights)
     held.client_pause(60_000, all=False)
 
     def write_and_wait(number):
@@ -223,7 +231,8 @@ def test_wait_covers_the_write_that_came_before_it(certs, connect, cleanup):
     held.client_unpause()
     client.set("a", 1)
     assert client.wait(1, 0) == 1
-    client.execute_command("ACL SETUSER default -function")
+    assert stats(client).closed == 0
+    client.execute_command("ACL SETUSER default -function -publish")
     with pytest.raises(redis.ResponseError, match="send it in a pipeline"):
         client.wait(1, 0)
 

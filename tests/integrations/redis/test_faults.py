@@ -1,9 +1,11 @@
 """Kills, timeouts, sick servers and very large values."""
 
+import array
 import gc
 import random
 import socket
 import time
+import tracemalloc
 
 import gevent
 import pytest
@@ -12,6 +14,7 @@ from gevent.event import Event
 from gevent.exceptions import ConcurrentObjectUseError
 
 from greenpool.integrations.redis import shared
+from greenpool.wire.channel import Channel
 from tests import servers
 from tests.integrations.redis.support import (
     await_blocked,
@@ -73,7 +76,8 @@ def test_an_interrupted_callers_reply_is_dropped_and_the_connection_lives_on(scr
 
 
 def test_a_command_whose_caller_left_before_it_was_sent_is_not_sent(client, admin):
-    client.ping()
+    echo_at_once(client, 2)
+    echo_at_once(client, 2)  # after a caller on its own, the next command would go at once
     connection = client.connection_pool.get_connection("_")
     connection.send_command("INCR", "count")
     client.connection_pool.release(connection)
@@ -381,3 +385,89 @@ def test_traffic_follows_a_name_to_its_next_address(connect, proxy, server, monk
         echo_at_once(client, 5)
     echo_at_once(client, 5)
     assert stats(client).connect_failures == 0
+
+
+def test_a_transaction_that_the_server_leaves_open_swallows_nobodys_commands(connect, certs):
+    with servers.Redis(certs, 'rename-command EXEC ""') as server:
+        client = connect(server.url)
+        client.ping()
+        jobs = [start(client.pipeline().set("a", 1).execute), start(client.get, "a")]
+        assert [type(job.get()) for job in jobs] == [redis.ResponseError, redis.ConnectionError]
+        assert client.get("a") is None
+
+
+def test_a_transaction_that_fails_in_the_usual_way_keeps_its_connection(client):
+    with pytest.raises(redis.ResponseError, match="wrong number"):
+        client.pipeline().execute_command("GET").execute()
+    assert client.ping()
+    assert stats(client).created == 1
+
+
+@pytest.mark.parametrize("size", [2, 100_000])
+def test_a_view_of_wide_items_is_one_value_and_shifts_no_reply(client, size):
+    numbers = array.array("q", range(size))
+    job = start(client.set, "numbers", memoryview(numbers))
+    echo_at_once(client, 5)
+    assert job.get() is True
+    assert client.get("numbers") == numbers.tobytes()
+
+
+@pytest.mark.parametrize("way", ["alone", "in a pipeline", "privately"])
+def test_a_large_value_is_sent_without_being_copied(client, admin, way):
+    value = random.Random(2).randbytes(1000) * 8000
+    pipeline = client.pipeline().set("large", value)
+    if way == "privately":
+        pipeline.client_id()
+    tracemalloc.start()
+    try:
+        client.set("large", value) if way == "alone" else pipeline.execute()
+        assert tracemalloc.get_traced_memory()[1] < len(value) / 2
+    finally:
+        tracemalloc.stop()
+    assert client.get("large") == value
+
+
+@pytest.mark.parametrize("step", ["recv_nowait", "send_nowait"])
+@pytest.mark.parametrize("callers", [1, 2])
+def test_an_exception_from_a_signal_handler_neither_shifts_nor_repeats_anything(
+    client, admin, monkeypatch, step, callers
+):
+    original = getattr(Channel, step)
+
+    def interrupted(*args):
+        monkeypatch.setattr(Channel, step, original)
+        original(*args)
+        raise RuntimeError("time limit")
+
+    for _ in range(2):
+        echo_at_once(client, callers)
+    monkeypatch.setattr(gevent.get_hub(), "handle_error", lambda *args: None)
+    monkeypatch.setattr(Channel, step, interrupted)
+    for job in [start(client.incr, "count") for _ in range(callers)]:
+        assert isinstance(job.get(timeout=3), (redis.ConnectionError, RuntimeError))
+    echo_at_once(client, 3)
+    assert calls(admin, "incrby") == callers
+
+
+def test_a_command_that_the_socket_takes_in_part_is_finished_later(client, monkeypatch):
+    send = Channel.send_nowait
+    client.ping()
+    monkeypatch.setattr(Channel, "send_nowait", lambda self, data: send(self, data[:5]))
+    echo_at_once(client, 3)
+
+
+def test_a_listener_that_retries_after_it_was_closed_leaves_other_callers_alone(connect):
+    retry = redis.retry.Retry(redis.backoff.NoBackoff(), 1)
+    client = connect(retry=retry, retry_on_error=[redis.ConnectionError])
+    subscriber = client.pubsub(ignore_subscribe_messages=True)
+    subscriber.subscribe("news")
+    heard = []
+    job = start(lambda: heard.extend(subscriber.listen()))
+    client.publish("news", "first")
+    eventually(lambda: heard)
+    subscriber.close()
+    other = client.connection_pool.get_connection("_")
+    other.send_command("ECHO", "mine")
+    job.join(timeout=10)
+    assert other.read_response() == b"mine"
+    client.connection_pool.release(other)

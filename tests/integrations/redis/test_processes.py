@@ -187,3 +187,24 @@ def test_djangos_cache_and_django_redis_share_one_connection(server, admin, patc
     run(DJANGO, server.url, f"{PATCH * patched}AT_ONCE = {10 if patched else 1}\n")
     # django-redis resets a pool when it first gets it.
     assert admin.info("stats")["total_connections_received"] <= 2
+
+
+def test_djangos_caches_with_other_databases_or_users_share_no_pool(server, admin):
+    script = """
+        from django.core.cache.backends.redis import RedisCacheClient
+
+        def connect(**options):
+            cache = RedisCacheClient([sys.argv[1]], pool_class=ConnectionPool, **options)
+            return cache.get_client()
+
+        client.execute_command("ACL SETUSER reader reset on >secret +@all")
+        choices = [{}, {"db": 1}, {"username": "reader", "password": "secret"}]
+        seen = [connect(**options).client_info() for options in choices * 2]
+        assert isinstance(outcome(connect(username="reader", password="no").ping), redis.RedisError)
+        client.acl_deluser("reader")
+        assert [(each["db"], each["user"]) for each in seen[:3]] == [
+            (0, "default"), (1, "default"), (0, "reader")
+        ]
+        assert [each["id"] for each in seen[:3]] == [each["id"] for each in seen[3:]]
+    """
+    run(script, server.url)

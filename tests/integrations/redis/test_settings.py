@@ -90,6 +90,23 @@ def test_a_wrong_password_is_redis_pys_error_and_is_not_logged(connect, user, ca
     assert "hunter2" not in f"{caught.value} {caught.value.__cause__} {caplog.text}"
 
 
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_a_password_that_the_server_quotes_is_not_logged(connect, certs, caplog, protocol):
+    with (
+        servers.Redis(certs, 'rename-command HELLO ""', 'rename-command AUTH ""') as server,
+        pytest.raises(redis.ResponseError, match="unknown command") as caught,
+    ):
+        connect(server.url, password="hunter2", protocol=protocol).ping()
+    assert "unknown command" in caplog.text
+    assert "hunter2" not in f"{caught.value} {caught.value.__cause__} {caplog.text}"
+
+
+def test_only_djangos_cache_is_given_a_pool_again(server):
+    parser = redis.connection.DefaultParser
+    first, second = (ConnectionPool.from_url(server.url, parser_class=parser) for _ in range(2))
+    assert first is not second
+
+
 def test_a_credential_provider_is_asked_for_each_connection(connect, admin, user):
     class Provider(redis.CredentialProvider):
         password = "s3cr@t"
