@@ -61,6 +61,8 @@ def test_a_forked_child_leaves_its_parents_connections_alone(server, admin):
 @pytest.mark.parametrize("loop", ["libev-cext", "libuv"])
 def test_native_threads_reuse_connections_and_leave_nothing_behind(server, admin, loop):
     script = """
+        from greenpool.core import dispatcher
+
         def request():
             client.incr("count")
             client.client_id()
@@ -77,6 +79,7 @@ def test_native_threads_reuse_connections_and_leave_nothing_behind(server, admin
                 word = b"%d %d" % (threading.get_ident(), number)
                 assert client.echo(word) == word
 
+        dispatcher.MAX_OVERTAKING = 60  # or a stall of the machine would reopen connections
         on_threads(12, work)
         assert stats(client).created <= 5, stats(client)
 
