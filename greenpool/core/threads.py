@@ -44,6 +44,10 @@ class Thread:
         #: The hub is on its last turns, so nothing that would have to be wound up may begin.
         self.last_turns = False
         self.pid = os.getpid()
+        #: The one greenlet that dies only with the thread.
+        self.main = hub
+        while self.main.parent is not None:
+            self.main = self.main.parent
         self._ident = native_ident()
 
     def stop(self, greenlet: Any) -> None:
@@ -129,6 +133,6 @@ def _destroy_hubs_left_behind() -> None:
     A hub that a child inherited is left alone, because its parent shares the loop's descriptors.
     """
     for hub, thread in _threads.copy().items():
-        left = hub.parent.dead and thread.pid == os.getpid()
+        left = thread.main.dead and thread.pid == os.getpid()
         if left and _threads.pop(hub, None) and hub.loop is not None:
             hub.loop.destroy()

@@ -6,6 +6,7 @@ import weakref
 import gevent
 import pytest
 from gevent.threadpool import ThreadPool
+from greenlet import greenlet
 
 from greenpool import (
     BorrowTimeout,
@@ -529,3 +530,14 @@ def test_threads_that_have_waited_long_take_turns_on_one_shared_connection(new_p
         job = gevent.spawn(in_threads, 3, lambda: len(fill(pool, 1)))
         eventually(lambda: pool.stats().waiting == 3)
     assert (job.get(), maker.attempts) == ([1, 1, 1], 4)
+
+
+def test_a_hub_outlives_the_greenlet_that_made_it(new_pool):
+    def run():
+        greenlet(fill).switch(pool, 1)
+        in_threads(1, lambda: fill(pool, 1), block=True)
+        return bool(gevent.get_hub().loop.ptr)
+
+    pool = new_pool()
+    fill(pool, 1)
+    assert in_threads(1, run) == [True]
