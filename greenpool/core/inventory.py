@@ -52,6 +52,8 @@ class Inventory(Generic[RawT]):
         self.retired: dict[ConnectionState[RawT], None] = {}
         #: The loans that are out, oldest first. Weak, so that a dropped token is noticed.
         self.loans: dict[ref[Loan], ConnectionState[RawT]] = {}
+        #: Records to use again. No frame may still hold one, or its next drop would go unnoticed.
+        self.spare_loans: list[Loan] = []
         #: When a connection last failed before anyone had used it.
         self.wasted_at = -math.inf
         self._idle_timeout = options.idle_timeout
@@ -59,7 +61,6 @@ class Inventory(Generic[RawT]):
         self._routing = routing
         self._warn = warn
         self._on_drop = on_drop
-        self._spare_loans: list[Loan] = []
 
     def add(self, state: ConnectionState[RawT]) -> None:
         self.open[state] = None
@@ -112,7 +113,7 @@ class Inventory(Generic[RawT]):
                 break
         state.stage = _BORROW[state.stage]
         state.borrowers += 1
-        loan = self._spare_loans.pop() if self._spare_loans else Loan(self._on_drop)
+        loan = self.spare_loans.pop() if self.spare_loans else Loan(self._on_drop)
         loan.state = state
         loan.holder = holder
         loan.since = now
@@ -131,11 +132,10 @@ class Inventory(Generic[RawT]):
         return chosen or next(filter(will_do, self.available()), None)
 
     def release(self, state: ConnectionState[RawT], loan: Loan | None, now: float) -> None:
-        """Count one borrower less, and keep the record of its ``loan`` to use again."""
+        """Count one borrower less, and end its ``loan``."""
         if loan is not None:
             loan.state = loan.holder = None
             del self.loans[loan.watch]
-            self._spare_loans.append(loan)
         if now >= state.expires_at:
             self.retire(state, Reason.MAX_LIFETIME, now)
         state.borrowers -= 1

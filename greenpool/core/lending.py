@@ -333,9 +333,11 @@ class Lending(Generic[RawT]):
                     must_close = False
                 elif reason is None and state.reason is None and not pool.pressed:
                     pool.inventory.release(state, loan, now)
+                    pool.inventory.spare_loans.append(loan)
                     must_close = state.reason is not None and pool.claim(state, now)
                 else:
                     must_close = self._release(token, loan, now - began, error, reason)
+                    pool.inventory.spare_loans.append(loan)
             finally:
                 try:
                     _lock.release()

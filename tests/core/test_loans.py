@@ -4,9 +4,9 @@ import traceback
 import gevent
 import pytest
 
-from greenpool import BorrowTimeout, InvalidToken, UncommittedWrites
+from greenpool import BorrowTimeout, InvalidToken, PoolError, UncommittedWrites
 from greenpool.core.hubs import lock
-from greenpool.testing import MockMaker
+from greenpool.testing import MockConnection, MockMaker
 from tests.core.support import (
     assert_whole,
     connection_with,
@@ -340,3 +340,13 @@ def test_a_restore_that_cuts_into_the_bookkeeping_is_put_off(new_pool):
         assert pool.stats().idle == 0
     eventually(lambda: pool.stats().idle)
     assert_whole(pool, maker)
+
+
+def test_a_dropped_token_is_noticed_while_an_earlier_borrows_error_is_kept(new_pool):
+    pool = new_pool(maker := MockMaker(connection_with(lend=explode)))
+    with pytest.raises(PoolError) as kept:
+        pool.borrow()
+    maker.connection_class = MockConnection
+    pool.borrow()
+    eventually(lambda: pool.stats().reclaimed, timeout=2)
+    assert kept.value.__traceback__
