@@ -17,11 +17,11 @@ import urllib3
 
 from greenpool.integrations.urllib3.heads import frames, host_field, plain_fields
 from greenpool.integrations.urllib3.hooks import Watch
-from greenpool.integrations.urllib3.responses import FastResponse, HTTPResponse, Replay, is_interim
+from greenpool.integrations.urllib3.responses import FastResponse, HTTPResponse, Replay
 from greenpool.integrations.urllib3.sockets import SocketChannel
 from greenpool.wire.errors import BadReply, NoReply
 from greenpool.wire.http1 import JOIN_LIMIT, Http1, asks_to_close
-from greenpool.wire.http1_reply import Http1Reply
+from greenpool.wire.http1_reply import Http1Reply, is_interim
 
 if TYPE_CHECKING:
     from urllib3.connection import HTTPConnection as _Stock

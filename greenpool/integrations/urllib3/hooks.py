@@ -31,6 +31,7 @@ _HOMES = frozenset(
         "urllib.parse",
         "urllib.request",
         "urllib3.connection",
+        "urllib3.connectionpool",
         "urllib3.response",
         "urllib3.util.connection",
         "urllib3.util.ssl_",
@@ -95,6 +96,9 @@ def watch_exchanges(stock: type) -> Watch:
         response=urllib3.HTTPResponse,
     )
 
+
+#: What a pool does with its queue. Programs replace these to see, or to close, each connection.
+queueing = Watch("pool._get_conn", "pool._put_conn", pool=urllib3.HTTPConnectionPool)
 
 #: The steps of opening a socket. Programs replace them to steer calls, or to vet addresses.
 dialing = Watch(

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import gevent.events
-from urllib3 import HTTPConnectionPool, PoolManager
+from urllib3 import HTTPConnectionPool, PoolManager, poolmanager
 
 from greenpool.core.options import check_seconds
 from greenpool.integrations.urllib3.early_imports import mend_early_imports
@@ -16,6 +16,7 @@ from greenpool.integrations.urllib3.family import DropInOptions, Family
 from greenpool.integrations.urllib3.managers import remembering_keys
 from greenpool.integrations.urllib3.pools import PoolMixin, adopt
 from greenpool.integrations.urllib3.support import is_supported
+from greenpool.integrations.urllib3.urls import parsing_quickly
 from greenpool.wire.private.requests import HELPERS
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Patch(Family):
         # pools that exist already are caught too, and botocore need not be imported.
         self._replace(HTTPConnectionPool, "_get_timeout", self._adopting)
         self._replace(PoolManager, "connection_from_context", remembering_keys)
+        self._replace(poolmanager, "parse_url", parsing_quickly)
         if find_spec("requests") and is_supported(HELPERS):
             self._install_in_requests()
         mend_early_imports()

@@ -34,7 +34,7 @@ from greenpool.integrations.urllib3.connections import (
 )
 from greenpool.integrations.urllib3.contexts import can_proxy_contexts, is_plain
 from greenpool.integrations.urllib3.family import Family
-from greenpool.integrations.urllib3.hooks import dialing
+from greenpool.integrations.urllib3.hooks import dialing, queueing
 from greenpool.integrations.urllib3.sockets import REAL_SOCKETS
 from greenpool.wire.contexts import file_versions
 from greenpool.wire.http1 import PEER_GONE
@@ -197,7 +197,7 @@ class PoolMixin(_Stock):
                 return None
             self._family, self._shared_idle = Family.installed, 0.0
             vars(self).pop("_own", None)
-        if self.pool is None or socket.socket not in REAL_SOCKETS:
+        if self.pool is None or socket.socket not in REAL_SOCKETS or not queueing.untouched():
             return None
         if getattr(self._new_conn, "__globals__", None) is not _STOCK_MODULE:
             return None

@@ -13,12 +13,11 @@ import urllib3
 
 from greenpool.integrations.urllib3.sockets import SocketChannel
 from greenpool.wire.errors import BadReply
-from greenpool.wire.http1_reply import Http1Reply
+from greenpool.wire.http1_reply import Http1Reply, is_interim
 from greenpool.wire.urllib3_reply import Urllib3Response
 
 _MAX_INTERIM_REPLIES = 100
 
-is_interim = re.compile(rb"HTTP/\S+\s+1(?!01)\d\d\s").match
 _find_blank_line = re.compile(rb"\n\r?\n").search
 
 

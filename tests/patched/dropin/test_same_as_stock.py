@@ -434,6 +434,19 @@ def test_a_hook_on_the_handshake_runs_on_stock_code(nginx, certs, monkeypatch, o
     assert len(same(case, served=False)) == 1
 
 
+@pytest.mark.parametrize("name", ["_get_conn", "_put_conn"])
+def test_a_hook_on_the_queue_sees_every_connection(name, monkeypatch):
+    def hook(pool, *args, **kwargs):
+        calls.append(name)
+        return stock(pool, *args, **kwargs)
+
+    calls, stock = [], getattr(urllib3.HTTPConnectionPool, name)
+    monkeypatch.setattr(urllib3.HTTPConnectionPool, name, hook)
+    with Recorder() as server:
+        assert same(lambda: requests.get(server.url).text, served=False) == "ok"
+    assert len(calls) == 2
+
+
 def test_a_replaced_resolver_is_obeyed(monkeypatch):
     def resolve(host, *args):
         if host != "found.test":

@@ -61,7 +61,7 @@ def random_url(rng):
         "ftp://[",
     ]
     hosts = [*["a.test", "a_b.test.", "127.0.0.1"] * 6, "A.test", "é.test", ".a", "[::1]"]
-    ports = [*["", ":80", ":65535"] * 6, ":65536", ":080", ":0", ":"]
+    ports = [*["", ":80", ":64999"] * 6, ":65535", ":65536", ":080", ":0", ":"]
     steps = [*["/", "/a", "/B-_~", "a.", ":@!$&'()*+,="] * 6, "/.", "/..", "%2f", "%41", *" ;é"]
     queries = [*["?", "?a=b", "&c", "/?;:@"] * 6, "%", "#", "#x", "[", "\n"]
     start = "".join(map(rng.choice, (schemes, hosts, ports)))
@@ -73,6 +73,18 @@ def test_urls_are_prepared_the_same():
     params = [None, {}, {"a": None}, {"q": "a b~%41é/", "n": [1, 2]}, "a=%41", [("a", 1)]]
     urls = [random_url(rng) for _ in range(1500)]
     assert_same([partial(prepared, session, url, params=rng.choice(params)) for url in urls])
+
+
+def test_a_manager_parses_urls_the_same():
+    def parsed(url):
+        try:
+            return urllib3.poolmanager.parse_url(url)
+        except ValueError as error:
+            return type(error), str(error)
+
+    rng, stock = random.Random(2), urllib3.poolmanager.parse_url
+    assert_same([partial(parsed, random_url(rng)) for _ in range(1500)])
+    assert urllib3.poolmanager.parse_url is stock
 
 
 def test_headers_are_merged_and_checked_the_same():

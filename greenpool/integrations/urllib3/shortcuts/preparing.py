@@ -12,14 +12,8 @@ from urllib3 import HTTPHeaderDict
 
 from greenpool.integrations.urllib3.hooks import Watch
 from greenpool.integrations.urllib3.shortcuts.base import Shortcut, splits_cleanly
+from greenpool.integrations.urllib3.urls import is_normal
 
-#: No login, escape, dot segment or fragment, and nothing to quote or to put in lower case.
-_is_normal = re.compile(
-    r"https?://[a-z0-9][-a-z0-9_.]*(?::(?P<port>[1-9][0-9]{0,4}))?"
-    r"(?P<target>(?!//)(?:/(?!\.)[-\w.~!$&'()*+,=:@]*)+"
-    r"(?P<query>\?[-\w.~!$&'()*+,;=:@/?]+)?)",
-    re.ASCII,
-).fullmatch
 _is_plain_field = re.compile(r"[-\w]+\n[!-~][ -~]*", re.ASCII).fullmatch
 _fields = Watch("headers.__setitem__", headers=CaseInsensitiveDict)
 
@@ -43,8 +37,8 @@ def _merge(
 
 
 def _prepare_url(stock: Any, /, self: Any, url: Any, params: Any) -> None:
-    normal = type(url) is str and type(params) in (dict, OrderedDict) and _is_normal(url)
-    if not normal or type(self) is not PreparedRequest or int(normal["port"] or 0) > 65535:
+    normal = type(url) is str and type(params) in (dict, OrderedDict) and is_normal(url)
+    if not normal or type(self) is not PreparedRequest:
         stock(self, url, params)
     elif params and (query := self._encode_params(params)):
         self.url = f"{url}{'&' if normal['query'] else '?'}{query}"
@@ -90,7 +84,7 @@ def _login_in(stock: Any, /, url: Any) -> Any:
 
 
 def _target(stock: Any, /, self: Any, request: Any, proxies: Any) -> Any:
-    url = type(request) is PreparedRequest and type(request.url) is str and _is_normal(request.url)
+    url = type(request) is PreparedRequest and type(request.url) is str and is_normal(request.url)
     if url and not vars(adapters)["select_proxy"](request.url, proxies):
         return url["target"]
     return stock(self, request, proxies)
