@@ -6,7 +6,7 @@ import json
 import os
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, MappingView, Set, Sized
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, MappingView, Set, Sized
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -176,12 +176,12 @@ def _quoted(value: Any) -> str:
 def _is_form(data: Any) -> bool:
     if isinstance(data, (list, tuple)):
         return all(isinstance(item, (list, tuple)) for item in data)
-    return isinstance(data, Mapping)
+    return isinstance(data, (Mapping, ItemsView))
 
 
 def _flatten(form: Any) -> list[tuple[Any, Any]]:
     pairs = []
-    for name, value in form.items() if hasattr(form, "items") else form:
+    for name, value in form.items() if hasattr(form, "items") else map(_pair, form):
         if isinstance(value, (str, bytes, int)) or not isinstance(value, Iterable):
             if value is not None:
                 pairs.append((name, value))
@@ -190,6 +190,12 @@ def _flatten(form: Any) -> list[tuple[Any, Any]]:
         else:
             pairs += _flatten((name, item) for item in value)
     return pairs
+
+
+def _pair(pair: Any) -> Any:
+    if isinstance(pair, (str, bytes)):  # "id" would be read as i=d
+        raise TypeError("a query or a form must hold (name, value) pairs, not text")
+    return pair
 
 
 def _multipart(data: Any, files: Any) -> tuple[bytes | Upload, str]:

@@ -276,3 +276,10 @@ def test_a_growing_file_is_sent_as_far_as_it_was_measured(connect, app, tmp_path
         options = {"files": {"f": file}} if multipart else {"data": file}
         connect(middleware=[grow]).put("/app", **options)
     assert app.last.body.count(b"#") == 300_000
+
+
+def test_a_mappings_items_are_pairs_and_two_letters_are_not(direct, server):
+    direct.post("/", {"a": 1}.items())
+    assert server.last.body == b"a=1"
+    with pytest.raises(InvalidRequest, match="pairs, not text"):
+        direct.get("/", ["id"])
