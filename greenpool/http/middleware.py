@@ -65,7 +65,10 @@ class Passage:
     def _enter(self, chain: Sequence[Middleware], request: Request) -> Response:
         request.resend_count = self._count
         send = self._leave if len(chain) == 1 else self._sender(chain[1:])
-        return checked(chain[0](request, send), request, chain[0])
+        response = chain[0](request, send)
+        if type(response) is Response and response._request is not None:
+            return response
+        return checked(response, request, chain[0])
 
     def _sender(self, chain: Sequence[Middleware]) -> Send:
         # The inner chain changes a copy, so a request that is sent again is not changed twice.
@@ -124,5 +127,5 @@ def checked(response: object, request: Request, source: object) -> Response:
     if response._request is None:
         # A program may answer many requests with one response that it made.
         response = copy(response)
-        response._request = request
+        response._request, response._reply, response._headers = request, copy(response._reply), None
     return response

@@ -174,7 +174,9 @@ def _as_raised_by_a_client(
             return error("the mock was told to fail", origin, phase)
         error = error()
     elif isinstance(error, RequestError):
-        return copy(error)  # each call writes its own waits and attempts on it
+        twin = copy(error)  # each call writes its own waits and attempts on it
+        twin.__cause__ = error.__cause__
+        return twin
     if isinstance(error, _WHILE_CONNECTING):
         failure = ConnectFailed(f"could not connect: {error!r}", origin, "connect")
         failure.__cause__ = error

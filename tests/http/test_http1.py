@@ -55,6 +55,20 @@ def test_an_idempotent_call_is_resent_once_on_a_new_connection(
     assert resent.body == lost.body == (b"x" if body else b"")
 
 
+def test_a_reset_does_not_pass_for_the_end_of_a_body(raw):
+    def answer_half(sock):
+        sock.recv(4096)
+        sock.sendall(OK + b"\r\nhalf")
+        heard.wait()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    heard = Event()
+    response = raw(answer_half).get("/", stream=True)
+    heard.set()
+    with pytest.raises(TransferError):
+        list(response)
+
+
 def test_a_reset_counts_as_a_hang_up(raw):
     def answer_once(sock):
         sock.recv(4096)

@@ -381,3 +381,14 @@ def test_a_copy_of_a_responses_headers_can_be_changed_apart():
     response = Response(headers={"A": "1"})
     copy.copy(response.headers)["A"] = "2"
     assert response.headers["a"] == "1"
+
+
+def test_a_header_put_on_a_canned_response_is_for_that_call_alone():
+    def label(request, send):
+        response = send(request)
+        response.headers.setdefault("User", request.path_url)
+        return response
+
+    canned = Response()
+    client = Client("http://a.test", middleware=[label], transport=lambda request: canned)
+    assert [client.get(path).headers["user"] for path in ("/ada", "/bob")] == ["/ada", "/bob"]
