@@ -26,7 +26,7 @@ from tests.servers.replicas import Replicas
 #: Seconds that a call may take, that the client has to notice the fault, and to notice its end.
 TIMEOUT = 2
 GRACE = 2
-HEALING = 35
+HEALING = 30
 
 
 def rotate_dns(replicas):
@@ -110,7 +110,7 @@ def trial(client, fault, rate, size, seconds):
         rotate_dns(replicas)
         load = Load(make_get(client, replicas, certs.ca, stack), rate)
         # Long enough for each replica's fair share to be several calls.
-        window = max(2, 4 * size / rate)
+        window = max(1, 4 * size / rate, 40 / rate)
         load.during(window)
         calls = load.during(window)
         before = len(calls & seen_by(sick)) / len(calls)
@@ -119,7 +119,7 @@ def trial(client, fault, rate, size, seconds):
         calls = load.during(seconds)
         sick.heal()
         back = seconds_until_used(sick, load, round(window), 0.5 / size)
-        load.during(TIMEOUT)
+        load.during(max(TIMEOUT - (back or HEALING), 0))  # for the last of the calls to end
         return {
             "before": before,
             "lost": len(calls & (load.failed | seen_by(sick))) / len(calls),
