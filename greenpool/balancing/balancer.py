@@ -45,7 +45,7 @@ class Balancer(Generic[ConnectionT]):
         self._judge = Judge()
         #: The calls that have yet to be judged, oldest first.
         self._in_flight: dict[Hashable, _Call] = {}
-        self._calls = self._bad_calls_in_a_row = 0
+        self._calls = self._failures = self._bad_calls_in_a_row = 0
         self._recent_calls = 0.0
 
     def choose(
@@ -99,8 +99,9 @@ class Balancer(Generic[ConnectionT]):
         self.review_at = now + REVIEW_INTERVAL
         self._judge_the_overdue(now)
         all_bad = self._bad_calls_in_a_row >= ALL_BAD
+        totals = self._calls, self._failures
         for endpoint in self._roster.members:
-            if endpoint.ejected and (all_bad or endpoint.is_due_a_probe(now, self._calls)):
+            if endpoint.ejected and (all_bad or endpoint.is_due_a_probe(now, *totals)):
                 endpoint.begin_probe()
         if full:
             self._roster.make_room(now)
@@ -133,6 +134,7 @@ class Balancer(Generic[ConnectionT]):
             return  # it has paid already for the calls from before its ejection
         self._bad_calls_in_a_row = 0 if answered else self._bad_calls_in_a_row + 1
         failed, probing = seconds == math.inf, endpoint.fault is not None
+        self._failures += failed
         began_by = now - PERSISTENCE if answered and not probing else now
         convicted = False
         if self._judge.note(record, now if failed else began, seconds) and record.since <= began_by:
@@ -141,17 +143,28 @@ class Balancer(Generic[ConnectionT]):
         members = self._roster.members
         sibling = members[int(self._random.random() * len(members))]
         if convicted or outclassed_since(record, sibling.record) <= began_by:
-            self._eject(endpoint, "failing" if failed else "slow", now)
-        elif probing and not record.evidence:
+            if self._can_spare(endpoint, answered):
+                return self._eject(endpoint, "failing" if failed else "slow", now)
+            record.evidence, record.run = 0.0, 0
+        if probing and not record.evidence:
             endpoint.fault = None
             self._roster.news.append(News("readmitted", endpoint.address, None))
 
+    def _can_spare(self, endpoint: Endpoint[ConnectionT], answered: bool) -> bool:
+        """The last endpoint stays, and so do slow ones that would outnumber the rest.
+
+        A few that are unusually quick may be near, or doing no work, and must not get every call.
+        """
+        others = [other for other in self._roster.members if other is not endpoint]
+        if not answered:
+            return any(other.usable for other in others)
+        sound = sum(other.usable and other.fault is None for other in others)
+        return sound > sum(other.fault == "slow" for other in others)
+
     def _eject(self, endpoint: Endpoint[ConnectionT], fault: str, now: float) -> None:
-        if not any(other.usable for other in self._roster.members if other is not endpoint):
-            return
         if endpoint.fault is None:
             self._roster.news.append(News("ejected", endpoint.address, fault))
         self._bad_calls_in_a_row = 0
         self._judge.strike_out(endpoint.record)
-        endpoint.eject(fault, now, self._calls)
+        endpoint.eject(fault, now, self._calls, self._failures)
         self._roster.retire_all(endpoint, "ejected")

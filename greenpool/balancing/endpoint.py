@@ -34,6 +34,8 @@ LONGEST_CONNECT_PAUSE = 8.0
 LONGEST_EJECTION = 24.0
 #: A probe is somebody's call, so this many must go elsewhere first, unless that takes too long.
 CALLS_PER_PROBE = 500
+#: A first conviction is tested at once if the siblings then fail this many calls themselves.
+SHARED_FAILURES = 3
 #: An endpoint is passed over once it owes this many answers more than twice what another owes.
 SILENCE = 4
 
@@ -85,6 +87,7 @@ class Endpoint(Generic[ConnectionT]):
         self._pause = 0.0
         self._ejected_at = -math.inf
         self._calls_at_ejection = 0
+        self._doubted_at = math.inf
 
     @property
     def unreachable(self) -> bool:
@@ -122,13 +125,16 @@ class Endpoint(Generic[ConnectionT]):
         self.connections[connection] = None
         self.failed_connects, self.connect_at = 0, -math.inf
 
-    def eject(self, fault: str, now: float, origin_calls: int) -> None:
+    def eject(self, fault: str, now: float, origin_calls: int, origin_failures: int) -> None:
         relapse = now - self._ejected_at < 3 * LONGEST_EJECTION
         self._pause = min(2 * self._pause, LONGEST_EJECTION) if relapse else FIRST_PAUSE
         self.fault, self.ejected, self.record = fault, True, Record()
         self._ejected_at, self._calls_at_ejection = now, origin_calls
+        self._doubted_at = math.inf if relapse else origin_failures + SHARED_FAILURES
 
-    def is_due_a_probe(self, now: float, origin_calls: int) -> bool:
+    def is_due_a_probe(self, now: float, origin_calls: int, origin_failures: int) -> bool:
+        if origin_failures >= self._doubted_at:  # it may only have been first to show the trouble
+            return True
         enough_calls = origin_calls - self._calls_at_ejection >= CALLS_PER_PROBE
         return now - self._ejected_at >= (self._pause if enough_calls else LONGEST_EJECTION)
 

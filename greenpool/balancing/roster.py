@@ -13,7 +13,7 @@ from greenpool.balancing.endpoint import UNREACHABLE, ConnectionT, Endpoint
 from greenpool.balancing.judge import Record
 from greenpool.balancing.membership import Answer, Membership, Target
 
-#: How many endpoints one connect may try, and how many connects may fail before callers are told.
+#: How many connects to endpoints that seemed sound may fail in a row before callers are told.
 TRIES = 3
 
 
@@ -40,6 +40,8 @@ class Roster(Generic[ConnectionT]):
         #: A name's addresses in the other family are the same servers, so they only stand by.
         self._ipv6: bool | None = None
         self._failed_connects_in_a_row = 0
+        #: A connection was given up for ``wanted``, so any endpoint must replace it.
+        self._replacing = False
 
     def update(self, answer: Answer, now: float) -> None:
         """Follow an answer, which is not empty."""
@@ -89,11 +91,14 @@ class Roster(Generic[ConnectionT]):
             if len(richest.connections) >= poorest.size + 2:
                 self.want(poorest, now)
             if self.wanted is not None:
+                self._replacing = True
                 self.to_retire.append((richest.connections.popitem()[0], "rebalanced"))
 
     def plan_connect(self, now: float, avoid: str | None = None) -> list[Endpoint[ConnectionT]]:
         """Return the endpoints that a connect should try, in order. Call ``end_connect`` later."""
         wanted, self.wanted = self.wanted, None
+        retried = wanted if wanted and wanted.failed_connects and not self._replacing else None
+        self._replacing = False
         self._recall_if_none_is_left()
 
         def rank(endpoint: Endpoint[ConnectionT]) -> tuple[object, ...]:
@@ -108,9 +113,12 @@ class Roster(Generic[ConnectionT]):
 
         allowed = [each for each in self._endpoints.values() if each.listed and not each.ejected]
         ranked = sorted(allowed, key=rank)
-        plan = [endpoint for endpoint in ranked if self._is_in_family(endpoint)][:TRIES]
+        plan = [endpoint for endpoint in ranked if self._is_in_family(endpoint)]
         if not any(endpoint.connections for endpoint in plan):  # so the family may be at fault
-            plan[1:1] = [endpoint for endpoint in ranked if not self._is_in_family(endpoint)][:1]
+            others = [endpoint for endpoint in ranked if not self._is_in_family(endpoint)]
+            plan = plan[:1] + others[:1] + plan[1:] + others[1:]
+        elif plan[0] is retried and self.has_alternative(plan[0].peer):
+            del plan[1:]  # it is only a test, and a connection to another would be a surplus
         plan[0].connecting += 1
         return plan
 
@@ -121,7 +129,7 @@ class Roster(Generic[ConnectionT]):
         self, tried: list[Endpoint[ConnectionT]], connection: ConnectionT | None, now: float
     ) -> None:
         """Record a connect. If it made a ``connection``, that is to the last endpoint ``tried``."""
-        self._failed_connects_in_a_row += 1
+        self._failed_connects_in_a_row += not tried[0].failed_connects
         if connection is not None:
             self._failed_connects_in_a_row = 0
             *tried, reached = tried

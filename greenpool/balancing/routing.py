@@ -30,6 +30,8 @@ from greenpool.forking import on_fork
 PATIENCE = 0.3
 #: A list is recent for this many seconds after the pool last asked for one.
 RECENT = 60.0
+#: Seconds that an endpoint which could not be reached has to accept a connect that only tests it.
+TEST_LIMIT = 1.0
 #: Seconds that a lookup in the background may take.
 LOOKUP_LIMIT = 10.0
 
@@ -57,7 +59,7 @@ class Reporter(Protocol):
 class Route:
     """Where one connect goes."""
 
-    __slots__ = ("avoid", "plan", "reached", "routing", "started")
+    __slots__ = ("avoid", "limit", "plan", "reached", "routing", "started")
 
     def __init__(self, routing: Routing[Any], avoid: str | None, now: float) -> None:
         self.routing = routing
@@ -66,6 +68,8 @@ class Route:
         self.plan: list[Endpoint[Any]] = []
         #: How far down the plan the maker got. It sets this itself.
         self.reached = 0
+        #: Seconds within which an endpoint must accept it, if it has a limit of its own.
+        self.limit: float | None = None
 
     @property
     def address(self) -> str | None:
@@ -73,6 +77,8 @@ class Route:
 
 
 current_route: ContextVar[Route | None] = ContextVar("greenpool_route", default=None)
+#: Whose lookup this is, or was started for. A function may borrow from the pool that asked it.
+_asking: ContextVar[tuple[Routing[Any], ...]] = ContextVar("greenpool_asking", default=())
 
 
 class Routing(Generic[ConnectionT]):
@@ -195,6 +201,8 @@ class Routing(Generic[ConnectionT]):
         self._routes[route] = None
         if self._roster is not None and self._roster.wanted is not None:
             route.plan = self._roster.plan_connect(now, avoid)
+            if len(route.plan) == 1 and route.plan[0].failed_connects:
+                route.limit = TEST_LIMIT  # so that dead addresses cannot hold the slots
         return route
 
     def end_connect(self, route: Route) -> None:
@@ -232,6 +240,10 @@ class Routing(Generic[ConnectionT]):
     # Lookups, all of which may yield.
 
     def _bring_up_to_date(self, source: Source) -> None:
+        if self in _asking.get():
+            if self._roster is None:
+                raise RuntimeError(f"the endpoints function needs {source.origin} to find itself")
+            return
         if self._roster is None and not source.is_dns:  # a burst of connects asks only once
             wait_until(lambda: monotonic() >= self._asking_until, PATIENCE)
         age = monotonic() - self._asked_at
@@ -255,9 +267,11 @@ class Routing(Generic[ConnectionT]):
     def _ask(self, source: Source, limit: float) -> None:
         self._asked_at = monotonic()
         self._asking_until = self._asked_at + min(limit, LOOKUP_LIMIT)
+        mark = _asking.set((*_asking.get(), self))
         try:
             answer = source.find()
         finally:
+            _asking.reset(mark)
             self._asking_until = -math.inf
         with lock:
             self._roster = self._roster or Roster(_random)

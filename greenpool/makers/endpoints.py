@@ -11,13 +11,15 @@ from functools import partial
 from math import inf
 from typing import Any
 
+from gevent import Timeout
+
 from greenpool.balancing.membership import Answer, Target
 from greenpool.balancing.routing import Source, current_route
 from greenpool.core.redact import redact
 from greenpool.wire import dns, tcp
 
 #: ``"host:port"``, ``"[::1]:port"``, ``(host, port)``, or a host alone for the origin's port.
-Endpoint = str | tuple[str, int]
+Endpoint = str | tuple[str, int | str]
 #: A list, or a function that gives one for an origin. ``None`` leaves it to DNS.
 EndpointsOption = Iterable[Endpoint] | Callable[[str], Iterable[Endpoint] | None] | None
 
@@ -60,7 +62,8 @@ class Endpoints:
         if route is None or (targets := route.routing.targets(route, source)) is None:
             return tcp.connect_first(source.find().targets, kind)[0]
         try:
-            sock, route.reached = tcp.connect_first(targets, kind)
+            with Timeout(route.limit, TimeoutError, ref=False):
+                sock, route.reached = tcp.connect_first(targets, kind)
         except OSError:
             route.reached = len(targets) - 1
             raise
@@ -120,6 +123,8 @@ def _parse(endpoint: Endpoint, default_port: int) -> Target:
             host = endpoint.strip()  # perhaps an IPv6 address with no brackets
     elif isinstance(endpoint, tuple | list) and len(endpoint) == 2:
         host, port = endpoint
+        if isinstance(port, str) and port.strip().isdecimal():  # as it comes from the environment
+            port = int(port)
     if isinstance(host, str) and type(port) is int and 0 < port < 65536:
         if _is_name(host):
             return host.lower(), port

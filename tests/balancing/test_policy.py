@@ -76,7 +76,27 @@ def test_replicas_that_are_sick_from_the_start_are_found(fault, replicas, sick):
     simulation = Simulation(replicas, rate=100)
     sicken(simulation, fault, sick)
     simulation.run(15)
-    assert set(simulation.ejections) == set(sick)
+    most = replicas // 2 if fault == "slow" else replicas
+    assert set(simulation.ejections) <= set(sick)
+    assert len(set(simulation.ejections)) == min(len(sick), most)
+
+
+def test_one_unusually_quick_replica_does_not_get_all_the_calls():
+    simulation = Simulation(10, rate=200)
+    sicken(simulation, "slow", range(1, 10))
+    simulation.run(10)
+    assert simulation.run(5)[0] < 0.25
+
+
+def test_a_replica_that_was_only_the_first_to_fail_is_soon_back():
+    simulation = Simulation(3, rate=20)
+    simulation.run(15)
+    sicken(simulation, "errors")
+    while not simulation.ejections:
+        simulation.run(0.05)
+    simulation.serve = lambda replica, seconds: (seconds, simulation.rng.random() < 0.3)
+    simulation.run(3)
+    assert simulation.run(10)[0] > 0.25
 
 
 @sizes

@@ -11,7 +11,7 @@ from gevent import socket
 from gevent.event import Event
 
 from greenpool import ConnectError, ConnectTimeout, URIPool
-from greenpool.balancing import EndpointHealth, endpoint, judge, membership, routing
+from greenpool.balancing import EndpointHealth, balancer, endpoint, judge, membership, routing
 from greenpool.http import Client, RequestError
 from greenpool.makers import Http2Maker, SocketMaker, Urllib3Maker, endpoints
 from greenpool.testing import FaultProxy
@@ -48,6 +48,8 @@ def names(monkeypatch):
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
     monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.1)
+    monkeypatch.setattr(balancer, "PERSISTENCE", 0.3)
+    monkeypatch.setattr(balancer, "REVIEW_INTERVAL", 0.05)
     monkeypatch.setattr(membership, "LINGER", 0.1)
     monkeypatch.setattr(endpoints, "DNS_INTERVAL", 0.05)
     monkeypatch.setattr(endpoints, "FUNCTION_INTERVAL", 0.05)
@@ -154,8 +156,8 @@ def test_a_slow_replica_is_ejected_and_its_calls_run_to_their_ends(new_client, r
 def test_no_caller_meets_a_replica_that_cannot_be_reached(new_client, replicas, fault, sick):
     for replica in replicas[:sick]:
         replica.sicken(fault)
-    for _ in range(3):
-        assert new_client(connect_timeout=60).post("/", timeout=10).ok
+    calls = [gevent.spawn(new_client(connect_timeout=60).post, "/", timeout=10) for _ in range(3)]
+    assert all(call.get().ok for call in calls)
     client = new_client(connect_timeout=0.6)
     assert None not in peers(client, 50)
     for replica in replicas:
@@ -170,6 +172,21 @@ def test_when_none_can_be_reached_the_error_names_one(new_client, replicas, faul
     with pytest.raises(RequestError, match=rf"127\.0\.0\.1\d:{replicas.port}"):
         new_client(connect_timeout=0.3).get("/")
     assert sum(replica.accepted for replica in replicas) <= 5
+
+
+def test_one_address_that_listens_is_found_among_many(new_client, replicas, names):
+    names.hosts = [replicas[0].host, *(f"127.0.0.{number}" for number in range(100, 120))]
+    for _ in range(5):
+        assert new_client().get("/").peer == replicas[0].address
+
+
+def test_testing_a_dead_address_opens_no_connection_to_another(new_client, replicas, names):
+    names.hosts = [replicas[0].host, "127.0.0.100", "127.0.0.101"]
+    client = new_client()
+    assert peers(client, 20) == {replicas[0].address: 20}
+    before = replicas[0].accepted
+    eventually(lambda: client.get("/").ok and client.pool.stats().connect_failures >= 4)
+    assert replicas[0].accepted <= before + 2  # each may have had its first try since
 
 
 def test_a_borrower_can_avoid_the_endpoint_that_failed_it(replicas):
@@ -219,6 +236,24 @@ def test_a_function_that_fails_from_the_start_is_the_cause():
     pool = URIPool("tcp://a.test:1", SocketMaker(endpoints=lambda origin: ["a b"]))
     with pool, pytest.raises(ConnectError, match="the endpoint 'a b' is not"):
         pool.borrow()
+
+
+def test_a_function_that_needs_its_own_origin_first_is_told_so(new_client):
+    client = new_client(endpoints=lambda origin: client.get("/").json(), connect_timeout=0.4)
+    with pytest.raises(RequestError):
+        client.get("/")
+    assert "function needs https://localhost" in client.pool.describe()
+    eventually(lambda: not (client.pool.stats().connecting or client.pool.stats().waiting))
+
+
+def test_a_function_may_ask_a_replica_for_the_rest(new_client, replicas):
+    def find(origin):
+        if not replicas[0].requests:
+            return [(replicas[0].host, str(replicas.port))]
+        client.get("/members").raise_for_status()
+        return [replica.address for replica in replicas]
+
+    until_used(client := new_client(endpoints=find, idle_timeout=0.4), replicas)
 
 
 def test_an_origin_that_is_not_in_use_is_not_looked_up(new_client, replicas, names):
@@ -301,7 +336,7 @@ def test_the_http_makers_spread_calls_and_leave_a_replica_that_hangs(maker, ngin
 
 
 def test_the_example_shows_a_share_falling(capsys):
-    runpy.run_path(str(ROOT / "examples" / "replicas.py"))["main"](0.25)
+    runpy.run_path(str(ROOT / "examples" / "replicas.py"))["main"](0.15)
     shares = [float(line[14:21]) for line in capsys.readouterr().out.splitlines()[1:]]
     assert shares[0] > 20
     assert shares[2] < 5
