@@ -27,6 +27,8 @@ from tests.servers.replicas import Replicas
 TIMEOUT = 2
 GRACE = 2
 HEALING = 30
+#: Calls before anything is counted. At a low rate, they outlast the start of the other trials.
+WARM_UP = 300
 
 
 def rotate_dns(replicas):
@@ -111,7 +113,7 @@ def trial(client, fault, rate, size, seconds):
         load = Load(make_get(client, replicas, certs.ca, stack), rate)
         # Long enough for each replica's fair share to be several calls.
         window = max(1, 4 * size / rate, 40 / rate)
-        load.during(window)
+        load.during(max(window, WARM_UP / rate))
         calls = load.during(window)
         before = len(calls & seen_by(sick)) / len(calls)
         sick.sicken(fault)

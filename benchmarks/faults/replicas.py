@@ -47,7 +47,7 @@ def in_words(before, lost, failed, back):
         return "no result: the replica had no calls before the fault"
     verdict = PASSED if lost < 0.01 and back is not None else FAILED
     when = "not back" if back is None else f"back in {back} s"
-    return f"{verdict} {lost:.1%}, {failed:.1%} failed, {when}"
+    return f"{verdict} {lost:.2%}, {failed:.2%} failed, {when}"
 
 
 def run_trials(options):
@@ -55,7 +55,9 @@ def run_trials(options):
     for rate in options.rate:
         with ThreadPoolExecutor(max(options.cores * CALLS_PER_CORE // rate, 1)) as workers:
             # The peers go first, because one that never comes back takes longest.
-            for client, size, fault in product(options.client[::-1], options.replicas, options.fault):
+            for client, size, fault in product(
+                options.client[::-1], options.replicas, options.fault
+            ):
                 if client == "greenpool" or size in options.peers_at:
                     trial = (client, fault, rate, size)
                     cells[trial] = workers.submit(cell, *trial, seconds_at(rate, options))
@@ -66,7 +68,8 @@ def run_trials(options):
 def markdown(cells, options):
     spans = " and ".join(f"{seconds_at(each, options)} s at {each}" for each in options.rate)
     method = (
-        "One replica falls sick and then heals. Calls go over TLS, arrive at random, and take about"
+        "After a few hundred calls, one replica falls sick, and later it heals."
+        " Calls go over TLS, arrive at random, and take about"
         " 20 ms. A cell gives the share of calls that failed or reached the sick replica, then the"
         " share that failed, and how soon after healing the replica had half of its share again."
         f" Each is one trial, counted from 2 s after the fault, for {spans} calls a second."
