@@ -70,8 +70,8 @@ def split_fields(text: str) -> list[tuple[str, str]]:
 
 
 def outcome_of(status: int) -> Outcome:
-    """These statuses say that the server is unwell, and not that the request is wrong."""
-    return "failed" if 502 <= status <= 504 else "answered"
+    """Three statuses say that the server is unwell. Other errors say nothing, however quick."""
+    return "answered" if status < 400 else "failed" if 502 <= status <= 504 else None
 
 
 class Reply:

@@ -169,7 +169,7 @@ def failing_body():
     ("answer", "body", "outcome"),
     [
         (OK, None, "answered"),
-        (reply(b"", status=b"500 Oops"), None, "answered"),
+        (reply(b"", status=b"500 Oops"), None, None),
         (reply(b"", status=b"503 Busy"), None, "failed"),
         ([HANG_UP], None, "failed"),
         ([OK[:-1], HANG_UP], None, "failed"),
