@@ -11,12 +11,12 @@ from greenpool.http.bodies import Upload
 from greenpool.http.download import Download, WireSource
 from greenpool.http.errors import FAILURES, InvalidRequest, Phase, RequestError, translate
 from greenpool.http.request import Request
-from greenpool.http.response import REDIRECTS, Response
+from greenpool.http.response import Response
 from greenpool.makers.http_base import HTTPLoan
 from greenpool.wire.decoding import decoded
 from greenpool.wire.errors import NoReply, TooLarge
 from greenpool.wire.framing import Body, frame_as_told
-from greenpool.wire.messages import Exchange, Reply, join_within
+from greenpool.wire.messages import Exchange, join_within
 
 #: Methods that servers expect a ``Content-Length`` with, even if it is 0.
 _WITH_BODY = frozenset({"POST", "PUT", "PATCH"})
@@ -104,11 +104,9 @@ class Transport:
             response.peer = peer
             response._request = request
             response._reply = reply
-            if status == 408:
+            if status == 408 and not self.pool.options.load_test:  # which must count it
                 response._stale = not token.state.is_new_since(started)
-            if status in REDIRECTS and trip.follows and response._location():
-                response._content = self._read_if_possible(reply, request)
-            elif request.stream:
+            if request.stream and not (trip.follows and response._location()):
                 response._content = None
                 response._times = (borrowed - started, answered - borrowed, 0.0)
                 source = WireSource(reply, token)
@@ -117,8 +115,16 @@ class Transport:
                 )
                 token = None
                 return response
-            else:
-                response._content = self._read(reply, request)
+            try:
+                content = reply.read_all(self._max_body_size, deadline)
+                if "\ncontent-encoding:" in reply.lowered:
+                    pieces = decoded([content], reply.values("content-encoding"), request)
+                    content = join_within(pieces, self._max_body_size)
+            except (OSError, HTTPException) as error:
+                if not (trip.follows and _still_redirects(response, error)):
+                    raise
+                content = b""
+            response._content = content
             response._times = (borrowed - started, answered - borrowed, monotonic() - answered)
             return response
         except FAILURES as error:
@@ -137,21 +143,10 @@ class Transport:
             if token is not None:
                 pool.restore(token)
 
-    def _read(self, reply: Reply, request: Request) -> bytes:
-        content = reply.read_all(self._max_body_size, request.deadline)
-        if "\ncontent-encoding:" in reply.lowered:
-            pieces = decoded([content], reply.values("content-encoding"), request)
-            return join_within(pieces, self._max_body_size)
-        return content
 
-    def _read_if_possible(self, reply: Reply, request: Request) -> bytes:
-        """A redirect says where to go even if its body is broken."""
-        try:
-            return self._read(reply, request)
-        except (TimeoutError, TooLarge):
-            raise
-        except (OSError, HTTPException):
-            return b""
+def _still_redirects(response: Response, error: Exception) -> bool:
+    """A redirect says where to go even if its body is broken."""
+    return response.is_redirect and not isinstance(error, (TimeoutError, TooLarge))
 
 
 def _noting(error: RequestError, *, waited: float, stale: bool) -> RequestError:
