@@ -79,7 +79,8 @@ def recording(execute: Callable[..., Any]) -> Callable[..., Any]:
 
     def record(cursor: Any, *args: Any, **kwargs: Any) -> Any:
         if set_up_sql and (statements := set_up_sql.get(cursor.connection)) is not None:
-            statements += [form.format(_text(each, cursor)) for each in (*args, *kwargs.values())]
+            given = [each for each in (*args, *kwargs.values()) if each is not None]
+            statements += [form.format(_text(each, cursor)) for each in given]
         return execute(cursor, *args, **kwargs)
 
     return record

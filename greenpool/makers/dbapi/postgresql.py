@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from greenpool.core.hubs import wait_until
@@ -61,6 +62,7 @@ _COMPUTES_A_NAME = re.compile(
     | '\s*SET\s+(?:SESSION\s+)?[\w."]*(?:%[\d$]*[Is]|'\s*\|\|)""",
     re.I | re.X,
 )
+_PLAIN_SET = re.compile(r"(?:\s*SET\s(?!\s*(?:LOCAL|TRANSACTION)\b)[^;]*(?:;|\Z))+\s*", re.I)
 
 _STARTED = "extract(epoch FROM pg_catalog.pg_postmaster_start_time())::text"
 IDENTITY = f"""SELECT pg_catalog.pg_backend_pid()::text, {_STARTED},
@@ -131,6 +133,12 @@ class PostgresSession:
         sql = f"""SET ROLE NONE; SELECT ({column})::text FROM pg_catalog.pg_stat_activity
             WHERE pid = {self.process} AND extract(epoch FROM backend_start) <= {self.seen_at}"""
         return [value for (value,) in self.query(extra, sql)]
+
+
+def last_sets(statements: list[str]) -> str:
+    """Return the plain ``SET`` statements that come last. To run them again changes nothing."""
+    last = list(takewhile(_PLAIN_SET.fullmatch, reversed(statements)))
+    return "".join(f"{statement}\n;" for statement in reversed(last))
 
 
 def _literal(text: str) -> str:

@@ -193,7 +193,7 @@ class DriverConnection(LibpqConnection):
             raw.rollback()
         return bool(results[0].status == _ROWS and results[0].get_value(0, 0) is not None)
 
-    def remember_session(self, set_up: str) -> None:
+    def remember_session(self, set_up: list[str]) -> None:
         super().remember_session(set_up)
         raw, reset = self.raw, self._reset
         self._scripts = reset.whole.encode(), reset.sparing_prepared.encode()

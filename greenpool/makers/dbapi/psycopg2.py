@@ -174,7 +174,7 @@ class DriverConnection(LibpqConnection):
         self.raw.set_session(**settings)
         super().put_settings_back()
 
-    def remember_session(self, set_up: str) -> None:
+    def remember_session(self, set_up: list[str]) -> None:
         super().remember_session(set_up)
         raw = self.raw
         self._encoding = raw.encoding

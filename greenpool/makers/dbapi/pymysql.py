@@ -249,9 +249,9 @@ class DriverConnection(ServerConnection):
             self.raw.rollback()  # forgets a level that was set for the next transaction only
             self._queries.isolation_changed = False
 
-    def remember_session(self, set_up: str) -> None:
+    def remember_session(self, set_up: list[str]) -> None:
         raw = self.raw
-        self._reset = Reset(partial(_attempt, raw), set_up, raw.encoding)
+        self._reset = Reset(partial(_attempt, raw), "\n".join(set_up), raw.encoding)
         self._status = raw.server_status
         self._character_set = {name: getattr(raw, name) for name in ("charset", "encoding")}
         self._converters = dict(raw.encoders), dict(raw.decoders)

@@ -142,7 +142,7 @@ class ServerConnection(DBAPIConnection):
         """Find out how the server knows this session. Yields."""
         raise NotImplementedError
 
-    def remember_session(self, set_up: str) -> None:
+    def remember_session(self, set_up: list[str]) -> None:
         """Note what a reset must put back, or raise ``CannotReset``. Yields."""
         raise NotImplementedError
 
@@ -168,7 +168,7 @@ class ServerConnection(DBAPIConnection):
     # The life of a connection.
 
     def finish_set_up(self) -> None:
-        set_up = "\n".join(set_up_sql.pop(self.raw, ()))
+        set_up = set_up_sql.pop(self.raw, [])
         super().finish_set_up()
         self._session = session = self.identify()
         if not self.group.found_primary:

@@ -227,6 +227,25 @@ class TestBehindPgBouncer:
             eventually(lambda: not driver.running(f"INSERT INTO {table}"))
         assert driver.admin(f"SELECT count(*) FROM {table}") == 0
 
+    def test_a_role_from_connect_is_not_lost_to_another_server_session(
+        self, driver, make_pool, pgbouncer
+    ):
+        def connect():
+            connection = driver.connect(pgbouncer.port, autocommit=True)
+            run(connection, "SET ROLE pg_monitor")
+            assert run(other, "SELECT current_user") == "pg_monitor"  # it now holds that session
+            return connection
+
+        with closing(driver.connect(pgbouncer.port)) as other:
+            pool = make_pool(connect)
+            with pool.connection():
+                pass
+            with pool.connection() as connection:
+                try:
+                    assert run(connection, "SELECT current_user") == "pg_monitor"
+                finally:
+                    pgbouncer.restart()  # for the next test, which must find no role
+
     def test_the_time_zone_that_it_keeps_for_a_client_is_put_back(self, pool):
         zones = set()
         for _ in range(2):
