@@ -302,7 +302,20 @@ class Backlog:
     def collect(self):
         yield GaugeMetricFamily("backlog", "Jobs in the database.", value=7)
 
-REGISTRY.register(Backlog())
+class Depth:
+    def __init__(self, queue):
+        self.queue = queue
+
+    def describe(self):
+        return []
+
+    def collect(self):
+        family = GaugeMetricFamily("depth", "Jobs in a queue.", labels=["queue"])
+        family.add_metric([self.queue], 1)
+        yield family
+
+for collector in Backlog(), Depth("a"), Depth("b"):
+    REGISTRY.register(collector)
 metrics = PoolMetrics()
 pool = URIPool("mock://db", MockMaker(), name="db", max_size=10_000, listener=metrics)
 held = []
@@ -348,6 +361,7 @@ def test_any_gunicorn_worker_reports_for_all_and_forgets_a_dead_ones_gauges(flag
         eventually(lambda: figures() == (4, 4, 20_000))
         page = get("/metrics")
         assert "\nbacklog 7.0\n" in page
+        assert 'depth{queue="a"}' in page and 'depth{queue="b"}' in page
         assert "process_cpu" not in page
         assert [sample.value for sample in Page(get("/metrics?name[]=backlog")).samples] == [7]
         os.kill(first, signal.SIGKILL)

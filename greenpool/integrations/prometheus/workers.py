@@ -39,15 +39,14 @@ def registry_of_all(directory: Path, own: CollectorRegistry) -> CollectorRegistr
     """Return the sum over the processes, and what the custom collectors in ``own`` say now."""
     _forget_ended_workers(directory)
     summed = multiprocess.MultiProcessCollector(None, str(directory)).collect()  # type: ignore[no-untyped-call]
-    metrics = {metric.name: metric for metric in own.collect()}
-    # These describe one process, and would jump about as different workers answered.
-    for metric in (*PROCESS_COLLECTOR.collect(), *GC_COLLECTOR.collect()):
-        metrics.pop(metric.name, None)
     for metric in summed:
         drop_ended_series(metric)
-        metrics[metric.name] = metric
+    # These describe one process, and would jump about as different workers answered.
+    of_one_process = (*PROCESS_COLLECTOR.collect(), *GC_COLLECTOR.collect())
+    taken = {metric.name for metric in (*summed, *of_one_process)}
+    custom = [metric for metric in own.collect() if metric.name not in taken]
     registry = CollectorRegistry(auto_describe=True)
-    registry.register(_Collected(metrics.values()))
+    registry.register(_Collected([*custom, *summed]))
     return registry
 
 
