@@ -37,6 +37,8 @@ LATE = 1.0
 #: A long message goes to the pump in pieces, and to hiredis in slices, of these sizes.
 _PIECE = 256 * 1024
 _SLICE = 32 * 1024
+#: Once in this many waits the event loop runs regardless, for the thread's other greenlets.
+_EARLY_READS = 32
 _NOTHING = memoryview(b"")
 _PING = hiredis.pack_command(("PING",))
 _INCOMPLETE: Any = object()
@@ -81,6 +83,7 @@ class SharedConnection(Connection[None]):
         self._queued = self._rest_size = 0
         #: One caller had it last, so the next is unlikely to have anyone to share a write with.
         self._alone = False
+        self._waits = 0
         #: Bytes that wait for a later turn, and the count since an exchange was last completed.
         self._unparsed = _NOTHING
         self._received = 0
@@ -121,6 +124,8 @@ class SharedConnection(Connection[None]):
         """Yield until ``exchange`` is over."""
         if exchange.waiter is not None:
             raise ConcurrentObjectUseError("another greenlet is using this dedicated client")
+        if self._on_side_thread and not exchange.over:
+            self._read_early()
         exchange.waiter = getcurrent()
         try:
             while not exchange.over:
@@ -162,6 +167,7 @@ class SharedConnection(Connection[None]):
 
     def _attach(self) -> None:
         self._hub: Any = get_hub()
+        self._on_side_thread = not self._hub.main_hub
         self._pump = Pump(self._channel, self._consume, self._produce, self._fail, self._wake)
         self._pump.pause()
         #: It runs unless the connection is at rest, and so keeps the hub running for the callers.
@@ -193,6 +199,16 @@ class SharedConnection(Connection[None]):
         except BaseException:  # from a signal handler, so nobody knows whether a reply is owed
             self._fail(ConnectionError("a write was interrupted"))
             raise
+
+    def _read_early(self) -> None:
+        """Read without the event loop: a thread that waited for the GIL often has its reply by now.
+
+        Only the hub may wake other callers, so there must be none.
+        """
+        self._waits += 1
+        is_only_caller = len(self._owed) == 1 and not (self._outbox or self._to_wake)
+        if is_only_caller and self._waits % _EARLY_READS:
+            self._pump.read()
 
     def _produce(self) -> bytes:
         if self._pump.backlog or not (self._outbox or self._rest):

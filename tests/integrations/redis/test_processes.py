@@ -83,6 +83,12 @@ def test_native_threads_reuse_connections_and_leave_nothing_behind(server, admin
         on_threads(12, work)
         assert stats(client).created <= 5, stats(client)
 
+        def work_in_greenlets():
+            for count in (1, 1, 5, 2, 1) * 10:
+                echo_at_once(client, count)
+
+        on_threads(3, work_in_greenlets)
+
         heard = []
         subscriber = client.pubsub()
         subscriber.subscribe(first=heard.append)
