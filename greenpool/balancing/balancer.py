@@ -115,7 +115,8 @@ class Balancer(Generic[ConnectionT]):
     def _close(self, call: Hashable) -> _Call:
         endpoint, _, _ = entry = self._in_flight.pop(call)
         endpoint.in_flight -= 1
-        endpoint.unanswered = min(endpoint.unanswered, endpoint.in_flight)
+        if endpoint.unanswered > endpoint.in_flight:
+            endpoint.unanswered = endpoint.in_flight
         return entry
 
     def _judge_the_overdue(self, now: float) -> None:

@@ -14,8 +14,8 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import count, islice
-from typing import NamedTuple
 
 #: How many of the origin's latest calls an endpoint is compared with.
 HISTORY = 1000
@@ -52,12 +52,13 @@ def _bar(seconds: float) -> int:
 class Record:
     """The judge's file on one endpoint."""
 
-    __slots__ = ("counts", "evidence", "latest", "outclassed", "run", "since")
+    __slots__ = ("counts", "evidence", "latest", "outclassed", "run", "since", "total")
 
     def __init__(self, evidence: float = 0.0) -> None:
         self.evidence = evidence
         #: Its calls in the history, by step.
         self.counts = [0] * (FAILED + 1)
+        self.total = 0
         self.latest: deque[_Call] = deque(maxlen=2 * STREAK)
         #: How many of those have come since there was last no evidence, and the first's moment.
         self.run = 0
@@ -66,7 +67,8 @@ class Record:
         self.outclassed: tuple[float, int] | None = None
 
 
-class _Call(NamedTuple):
+@dataclass(slots=True)
+class _Call:
     record: Record
     #: When it began, or when it failed.
     moment: float
@@ -92,15 +94,18 @@ class Judge:
         if record.outclassed is not None and bar <= record.outclassed[1]:
             record.outclassed = None
         score = -math.log(self._rarity(record, bar)) - DRIFT
-        record.evidence = min(max(record.evidence + score, 0.0), 2 * CONVICTION)
+        evidence = record.evidence + score
+        record.evidence = min(evidence, 2 * CONVICTION) if evidence > 0 else 0.0
         record.run = record.run + 1 if record.evidence else 0
         record.latest.append(call)
         record.counts[call.step] += 1
+        record.total += 1
         self._counts[call.step] += 1
         self._history.append(call)
         if len(self._history) > HISTORY:
             oldest = self._history.popleft()
             oldest.record.counts[oldest.step] -= 1
+            oldest.record.total -= 1
             self._counts[oldest.step] -= 1
         return score > 0 and record.evidence >= CONVICTION
 
@@ -138,13 +143,14 @@ class Judge:
 
     def _rarity(self, record: Record, bar: int) -> float:
         """Return the share of the siblings' calls that reached ``bar``. It is never 0."""
-        as_bad = sum(self._counts[bar:]) - sum(record.counts[bar:])
-        return (as_bad + 1) / (len(self._history) - sum(record.counts) + 1)
+        calls = len(self._history) - record.total
+        faster = sum(self._counts[:bar]) - sum(record.counts[:bar]) if bar else 0
+        return (calls - faster + 1) / (calls + 1)
 
 
 def outclassed_since(record: Record, sibling: Record) -> float:
     """Return since when its calls have all been far worse than a sibling's, or else ``inf``."""
-    if min(len(record.latest), len(sibling.latest)) < STREAK:
+    if len(record.latest) < STREAK or len(sibling.latest) < STREAK:
         return math.inf
     if sibling.latest[-1].step >= _bar(record.latest[-1].seconds):  # the usual way out
         return math.inf
