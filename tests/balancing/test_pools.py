@@ -151,6 +151,14 @@ def test_a_slow_replica_is_ejected_and_its_calls_run_to_their_ends(new_client, r
     assert None not in sum((call.get() for call in calls), Counter())
 
 
+def test_quick_errors_do_not_make_healthy_replicas_look_slow(new_client, replicas, caplog):
+    replicas[0].sicken("500")
+    replicas[1].delay = lambda: 0.1
+    client = new_client(endpoints=[replica.address for replica in replicas[:2]])
+    gevent.joinall([gevent.spawn(peers, client, 16) for _ in range(5)], raise_error=True)
+    assert "ejected" not in caplog.text
+
+
 @pytest.mark.parametrize("fault", CONNECT_FAULTS)
 @pytest.mark.parametrize("sick", [1, 2])
 def test_no_caller_meets_a_replica_that_cannot_be_reached(new_client, replicas, fault, sick):

@@ -79,7 +79,7 @@ class Replica:
             return False
         if self.fault == "close":
             return False
-        status = 503 if self.fault == "503" else 200
+        status = int(self.fault) if self.fault in ("500", "503") else 200
         if status == 200:
             gevent.sleep(self.delay() * (10 if self.fault == "slow" else 1))
         head = f"HTTP/1.1 {status} X\r\nContent-Length: {len(self.host)}\r\n\r\n"
