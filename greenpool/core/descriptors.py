@@ -11,12 +11,15 @@ from typing import Any, Protocol
 from weakref import WeakSet
 
 import gevent
+from gevent.monkey import get_original
 
 from greenpool.core.connection import descriptor_of
 from greenpool.core.hubs import lock
 from greenpool.core.state import ConnectionState
 
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE)
+#: gevent's own leaves the closing to the hub, which may never run again.
+_close_now = get_original("os", "close")
 
 
 class IdleHolder(Protocol):
@@ -82,7 +85,7 @@ def _ran_out(error: BaseException) -> bool:
     """Drivers and resolvers hide the cause in errors of their own, so the system is asked too."""
     try:
         for descriptor in os.pipe():
-            os.close(descriptor)
+            _close_now(descriptor)
     except OSError as refusal:
         error = refusal
     return any(getattr(cause, "errno", None) in _EXHAUSTED for cause in (error, error.__cause__))

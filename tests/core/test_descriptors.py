@@ -8,6 +8,7 @@ from greenpool import ConnectError
 from greenpool.core.descriptors import Descriptors, descriptors
 from greenpool.testing import MockMaker
 from tests.core.support import connection_with, fill, settle
+from tests.support import run_python
 
 pytestmark = pytest.mark.usefixtures("simulated")
 
@@ -63,3 +64,18 @@ def test_with_nothing_to_free_the_error_reaches_the_caller(new_pool, maker):
     maker.others = 128
     with pytest.raises(ConnectError, match="Too many open files"):
         new_pool().borrow()
+
+
+def test_asking_the_system_after_a_failed_connect_keeps_no_descriptor():
+    run_python(
+        """
+        from gevent import monkey; monkey.patch_all()
+        import os, gevent
+        from greenpool.core.descriptors import descriptors
+
+        gevent.sleep(0.001)
+        before = len(os.listdir("/dev/fd"))
+        assert not descriptors.relieve(ConnectionRefusedError(), 0)
+        assert len(os.listdir("/dev/fd")) == before
+        """
+    )
