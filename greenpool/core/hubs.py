@@ -14,7 +14,7 @@ from weakref import ref
 import gevent
 from gevent.monkey import get_original
 
-from greenpool.core.threads import thread_of
+from greenpool.core.threads import main_greenlet, thread_of
 
 #: A lock between native threads, patched or not. Nothing yields while it holds one. It is
 #: reentrant because a finalizer or signal handler can run anywhere.
@@ -66,8 +66,8 @@ def spawn(function: Callable[..., object], *args: object) -> Any:
 
 
 def has_ended(hub: Any) -> bool:
-    """Say whether ``hub`` will never run again. Its parent is its thread's main greenlet."""
-    return bool(hub.loop is None or hub.dead or hub.parent.dead)
+    """Say whether ``hub`` will never run again."""
+    return bool(hub.loop is None or hub.dead or main_greenlet(hub).dead)
 
 
 def log_soon(logger: logging.Logger, level: int, message: str, *args: object) -> None:

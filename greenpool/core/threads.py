@@ -44,10 +44,6 @@ class Thread:
         #: The hub is on its last turns, so nothing that would have to be wound up may begin.
         self.last_turns = False
         self.pid = os.getpid()
-        #: The one greenlet that dies only with the thread.
-        self.main = hub
-        while self.main.parent is not None:
-            self.main = self.main.parent
         self._ident = native_ident()
 
     def stop(self, greenlet: Any) -> None:
@@ -104,6 +100,13 @@ _threads: dict[Any, Thread] = {}
 _local = get_original("_thread", "_local")()
 
 
+def main_greenlet(hub: Any) -> Any:
+    """Return the greenlet that ends only with ``hub``'s thread. Its parent may end sooner."""
+    while hub.parent is not None:
+        hub = hub.parent
+    return hub
+
+
 def thread_of(hub: Any) -> Thread | None:
     """Return the record of this thread, whose hub is ``hub``. The main thread has none."""
     if hub in _threads or hub.main_hub:
@@ -118,7 +121,7 @@ def thread_of(hub: Any) -> Thread | None:
         _local.marker = _Marker(thread)
         # Thread-local data is dropped so late that Python leaks a little of what is done then.
         # The first frame of a ``threading.Thread`` goes sooner, unless a traceback holds it.
-        frame = hub.parent.gr_frame or sys._getframe()
+        frame = main_greenlet(hub).gr_frame or sys._getframe()
         while frame.f_back is not None:
             frame = frame.f_back
         if frame.f_code.co_name == "_bootstrap":
@@ -133,6 +136,6 @@ def _destroy_hubs_left_behind() -> None:
     A hub that a child inherited is left alone, because its parent shares the loop's descriptors.
     """
     for hub, thread in _threads.copy().items():
-        left = thread.main.dead and thread.pid == os.getpid()
+        left = main_greenlet(hub).dead and thread.pid == os.getpid()
         if left and _threads.pop(hub, None) and hub.loop is not None:
             hub.loop.destroy()

@@ -17,6 +17,7 @@ from greenpool import (
     URIPool,
 )
 from greenpool.core import connects
+from greenpool.core.hubs import has_ended
 from greenpool.testing import MockConnection, MockMaker
 from tests.core.support import GatedMaker, assert_whole, connection_with, fill, hang, settle, spawn
 from tests.support import eventually, run_python
@@ -536,7 +537,7 @@ def test_a_hub_outlives_the_greenlet_that_made_it(new_pool):
     def run():
         greenlet(fill).switch(pool, 1)
         in_threads(1, lambda: fill(pool, 1), block=True)
-        return bool(gevent.get_hub().loop.ptr)
+        return bool(gevent.get_hub().loop.ptr) and not has_ended(gevent.get_hub())
 
     pool = new_pool()
     fill(pool, 1)
