@@ -109,7 +109,7 @@ class ExchangeMixin(_Stock):
         else:
             channel.send_all(head)
             channel.send_all(data)
-        exchange.sent = not ("lose" in fields and asks_to_close(fields))
+        exchange.sent = not ("close" in fields.lower() and asks_to_close(fields))
 
     def send(self, data: Any) -> None:
         """Send a piece of a request that urllib3 frames, and keep count. May yield."""

@@ -221,6 +221,14 @@ def test_a_response_starts_in_the_state_that_urllib3s_constructor_gives(name, pr
         assert same(case)["status"] == 200
 
 
+@pytest.mark.parametrize("spelling", ["close", "Close", "CLOSE"])
+def test_a_connection_is_not_used_again_after_asking_for_its_close(spelling, patch, either_path):
+    with Recorder() as server, pool_for(server) as pool:
+        pool.urlopen("GET", "/", headers={"Connection": spelling})
+        pool.urlopen("GET", "/")
+    assert server.connections == [1, 2]
+
+
 def test_a_head_request_has_no_body():
     def case():
         pool = pool_for(server)

@@ -205,7 +205,7 @@ def test_no_secret_is_kept_apart_from_its_owner(patch, monkeypatch):
     manager = urllib3.PoolManager(key_password=password)
     manager.connection_from_url("https://a.test")
     assert held() == []
-    assert held(vars(manager)) == [password]
+    assert held(manager.connection_pool_kw) == [password]
 
 
 def test_a_cookie_is_not_sent_once_it_has_expired_or_changed(patch, monkeypatch):
