@@ -26,17 +26,6 @@ class Waiter:
     overtake it, and the caller then finds the outcome and passes it on.
     """
 
-    #: Its place in order of arrival, from 1.
-    ticket = 0
-    outcome: Loan | PoolError | None = None
-    #: What wakes it, once it has gone to sleep.
-    wakeup: Any = None
-    #: Until when it prefers the connect that is under way for it.
-    loyal_until = -math.inf
-    passed_over = False
-    #: The peer that it wants to keep away from.
-    avoid: str | None = None
-
     def __init__(
         self,
         greenlet: Any,
@@ -56,11 +45,21 @@ class Waiter:
         self.until = min(since + timeout, deadline)
         self.connect_timeout = connect_timeout
         self.fresh = fresh
+        #: The peer that it wants to keep away from.
+        self.avoid: str | None = None
+        #: Its place in order of arrival, from 1.
+        self.ticket = 0
+        self.outcome: Loan | PoolError | None = None
+        #: What wakes it, once it has gone to sleep.
+        self.wakeup: Any = None
+        #: Until when it prefers the connect that is under way for it.
+        self.own_connect_until = -math.inf
+        self.passed_over = False
 
     @property
     def is_particular(self) -> bool:
         """Whether it may refuse a connection that can serve its hub."""
-        return self.fresh or self.avoid is not None or self.loyal_until > -math.inf
+        return self.fresh or self.avoid is not None or self.own_connect_until > -math.inf
 
     def could_use(self, state: ConnectionState[Any]) -> bool:
         """Say whether ``state`` would do, once it had room."""
@@ -72,7 +71,7 @@ class Waiter:
 
     def accepts(self, state: ConnectionState[Any], now: float) -> bool:
         """Say whether it would take ``state`` now."""
-        if state.hub is not self.hub and now < self.loyal_until:
+        if state.hub is not self.hub and now < self.own_connect_until:
             return False
         return state.can_serve(self.hub) and self.could_use(state)
 
@@ -129,11 +128,11 @@ class WaitQueue:
             del self.hubs[waiter.hub]
 
     def connect_began(self, waiter: Waiter, now: float) -> None:
-        waiter.loyal_until = now + min(OWN_CONNECT_TIME, (waiter.until - now) / 2)
+        waiter.own_connect_until = now + min(OWN_CONNECT_TIME, (waiter.until - now) / 2)
         self._without_connect.pop(waiter, None)
 
     def connect_ended(self, waiter: Waiter) -> None:
-        waiter.loyal_until = -math.inf
+        waiter.own_connect_until = -math.inf
         if waiter in self._in_line or waiter in self.passed_over:
             self._without_connect[waiter] = None
             self._without_connect.move_to_end(waiter, last=False)
