@@ -228,7 +228,9 @@ class Response:
         self, chunk_size: int | None = None, *, decode_unicode: Literal[True]
     ) -> Iterator[str]: ...
     @overload
-    def iter_content(self, chunk_size: int | None, decode_unicode: bool) -> Iterator[Any]: ...
+    def iter_content(
+        self, chunk_size: int | None = None, decode_unicode: bool = False
+    ) -> Iterator[Any]: ...
     def iter_content(
         self, chunk_size: int | None = None, decode_unicode: bool = False
     ) -> Iterator[Any]:
@@ -253,6 +255,10 @@ class Response:
         decode_unicode: Literal[True],
         delimiter: str | None = None,
     ) -> Iterator[str]: ...
+    @overload
+    def iter_lines(
+        self, chunk_size: int | None = None, decode_unicode: bool = False, delimiter: Any = None
+    ) -> Iterator[Any]: ...
     def iter_lines(
         self, chunk_size: int | None = None, decode_unicode: bool = False, delimiter: Any = None
     ) -> Iterator[Any]:
