@@ -58,22 +58,20 @@ class HeadReader:
         """Take more bytes, and return the final reply once its head is whole."""
         end = data.find(b"\r\n\r\n") + 4
         head = data[:end]
-        if (
+        if not (
             self._buffer is None
             and 4 <= end <= self._limit
             and self._accepts(head)
             and (status := self._parser.get_status_code()) >= 200
         ):
-            rest = data[end:]
-        elif found := self._feed_slowly(data):
-            status, head, rest = found
-        else:
-            return None
+            if (found := self._feed_slowly(data)) is None:
+                return None
+            (status, head, data), end = found, 0
         reply = Http1Reply()
         reply.status = status
         reply.keep_alive = self._keep_alive is True
-        if reply.begin(channel, method, head, rest, self._limit):
-            self._parser.feed_data(rest)  # llhttp steps over it, and is ready for the next head
+        if reply.begin(channel, method, head, data, end, self._limit):
+            self._parser.feed_data(reply.pieces[0])  # llhttp is then ready for the next head
         else:
             self._parser = None
         return reply
@@ -161,9 +159,9 @@ class Http1Reply(Reply):
     broken: bool
 
     def begin(
-        self, channel: Channel, method: str, head: bytes, data: bytes, max_trailer_size: int
+        self, channel: Channel, method: str, head: bytes, data: bytes, at: int, max_trailers: int
     ) -> bool:
-        """Settle the framing and take the first ``data``. True: that was exactly the body.
+        """Settle the framing and take ``data`` from ``at`` on. True: that was exactly the body.
 
         It stands in for ``__init__``, which costs more to call.
         """
@@ -182,11 +180,11 @@ class Http1Reply(Reply):
         if status in _BODILESS or method == "HEAD" or (method == "CONNECT" and status < 300):
             self.pieces = []
             self.complete = True
-            if data or status == 101 or method == "CONNECT" or (status == 204 and length > 0):
+            if data[at:] or status == 101 or method == "CONNECT" or (status == 204 and length > 0):
                 self.keep_alive = False
             return False
-        if len(data) == length:
-            self.pieces = [data]
+        if len(data) - at == length:
+            self.pieces = [data[at:]]
             self.complete = True
             return self.keep_alive
         self.pieces = []
@@ -198,15 +196,15 @@ class Http1Reply(Reply):
         if "," in codings and {*map(str.lower, self.values("transfer-encoding"))} == {"chunked"}:
             codings, self.keep_alive = "chunked", False  # a proxy repeated it
         if codings == "chunked":
-            self._chunks = _Chunks(self.pieces, max_trailer_size)
+            self._chunks = _Chunks(self.pieces, max_trailers)
             self.keep_alive &= not lowered.startswith("http/1.0")
         elif codings not in ("", "identity"):
             raise BadReply(f"unsupported Transfer-Encoding: {codings[:80]!r}")
         elif length < 0:
             self.keep_alive = False
             channel.expect_end()
-        if data:
-            self.feed(data)
+        if len(data) > at:  # llhttp makes its own copies of chunks
+            self.feed(memoryview(data)[at:] if self._chunks else data[at:])  # type: ignore[arg-type]
         return False
 
     def feed(self, data: bytes) -> None:
