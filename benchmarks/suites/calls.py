@@ -113,20 +113,20 @@ def beside_native_code(url):
         yield compare(f"GET that reads no header, beside {name}", bare, {name: peer}, target=target)
 
 
-def beside_a_bare_socket(nginx):
+def beside_a_bare_socket(nginx, greenlets):
     """What the kernel and gevent cost by themselves: this pools nothing and parses nothing."""
-    sockets = [socket.create_connection((nginx.host, nginx.port)) for _ in range(GREENLETS)]
+    sockets = [socket.create_connection((nginx.host, nginx.port)) for _ in range(greenlets)]
 
     def bare(n):
-        sock = sockets[n % GREENLETS]
+        sock = sockets[n % greenlets]
         head = b"GET /users/%d/orders?page=2 HTTP/1.1\r\nHost: a\r\nX-Request-Id: r-%d\r\n\r\n"
         sock.send(head % (n, n))
         return sock.recv(4096)[-len(SMALL_BODY) :]
 
     yield compare(
-        "ordinary call, beside a bare socket",
-        batch(ordinary(Client(nginx.url, trust_env=False)), ANSWER, CALLS),
-        {"gevent's socket": batch(bare, SMALL_BODY, CALLS)},
+        f"ordinary call, {greenlets} at once, beside a bare socket",
+        batch(ordinary(Client(nginx.url, trust_env=False)), ANSWER, CALLS, greenlets),
+        {"gevent's socket": batch(bare, SMALL_BODY, CALLS, greenlets)},
     )
 
 
@@ -183,6 +183,7 @@ def run():
         with placed(nginx):
             yield from beside_geventhttpclient(nginx, certs.ca)
             yield from beside_native_code(nginx.url)
-            yield from beside_a_bare_socket(nginx)
+            yield from beside_a_bare_socket(nginx, GREENLETS)
+            yield from beside_a_bare_socket(nginx, 1)
             yield from features(nginx.url)
             yield from events(nginx)

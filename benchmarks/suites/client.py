@@ -16,6 +16,7 @@ import requests
 import urllib3
 from geventhttpclient import HTTPClient
 from geventhttpclient.useragent import UserAgent
+from zlib_ng import zlib_ng
 
 from benchmarks.harness import compare, concurrently, measure, scaled
 from greenpool.http import Client
@@ -25,6 +26,8 @@ from tests.support import ScriptedServer
 
 GREENLETS = 50
 MIB = 1 << 20
+#: By default geventhttpclient reads 4 KiB at a time, which costs it a third more on a large body.
+BLOCK_SIZE = 96 * 1024
 
 
 def batch(call, expected, total, greenlets=GREENLETS):
@@ -70,7 +73,10 @@ class Contenders:
         self.ours = Client(url, verify=ca, max_size=greenlets, proxy=proxy, trust_env=False)
         tls = {"ssl_context_factory": lambda **_: ssl.create_default_context(cafile=ca)}
         self.gevent = HTTPClient.from_url(
-            url, concurrency=greenlets, **(tls if url.startswith("https") else {})
+            url,
+            concurrency=greenlets,
+            block_size=BLOCK_SIZE,
+            **(tls if url.startswith("https") else {}),
         )
         options = {"maxsize": greenlets, "retries": False}
         if url.startswith("https"):
@@ -150,18 +156,22 @@ def downloads(plain, secure):
         1500,
     )
     gzip = {"Accept-Encoding": "gzip"}
+
+    def inflating_with(library):
+        return lambda n: library.decompress(plain.gevent.get(f"/gzip?{n}", headers=gzip).read(), 31)
+
     yield plain.race(
         "gzip reply",
         lambda n: plain.ours.get(f"/gzip?{n}").content,
         {
-            "geventhttpclient": lambda n: zlib.decompress(
-                plain.gevent.get(f"/gzip?{n}", headers=gzip).read(), 31
-            ),
+            "geventhttpclient": inflating_with(zlib),  # as its own UserAgent does
+            "geventhttpclient with zlib-ng": inflating_with(zlib_ng),
             "urllib3": lambda n: plain.urllib3.urlopen("GET", f"/gzip?{n}", headers=gzip).data,
         },
         LARGE_JSON,
         1000,
         1.5,
+        "geventhttpclient",
     )
     yield plain.race(
         "streamed 10 MiB",
