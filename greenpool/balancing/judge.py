@@ -19,8 +19,9 @@ from itertools import count, islice
 
 #: How many of the origin's latest calls an endpoint is compared with.
 HISTORY = 1000
-#: "Far slower" is this many times as long, and then this many seconds more.
-FACTOR = 3
+#: "Far slower" is this many times as long, and then this many seconds more. Durations are rounded
+#: to steps, which makes it three times on average.
+FACTOR = 2.5
 MARGIN = 0.003
 #: Scores are natural logarithms of odds. Each call pays off this much, and that much convicts.
 DRIFT = 1.0

@@ -81,6 +81,13 @@ def test_replicas_that_are_sick_from_the_start_are_found(fault, replicas, sick):
     assert len(set(simulation.ejections)) == min(len(sick), most)
 
 
+def test_a_replica_that_is_only_twice_as_slow_keeps_its_share():
+    simulation = Simulation(3, rate=100)
+    simulation.serve = lambda replica, seconds: (seconds * (1 if replica else 2), False)
+    simulation.run(30)
+    assert simulation.ejections == []
+
+
 def test_one_unusually_quick_replica_does_not_get_all_the_calls():
     simulation = Simulation(10, rate=200)
     sicken(simulation, "slow", range(1, 10))
