@@ -60,11 +60,12 @@ _TRACELESS = _names("""
 _TRACELESS_MODULES = (*_SHAREABLE_MODULES, "FT.", "TS.")
 #: What these do to the connection depends on their subcommand.
 _CONTAINERS = _names("CLIENT CLUSTER SCRIPT")
+_KNOWN = _TRACELESS | _names("MULTI EXEC WATCH UNWATCH")
 
 
 def name_of(command: Command) -> str:
     """Return a command's name in capitals, with its subcommand if that matters."""
-    if type(first := command[0]) is str and first in SHAREABLE:
+    if type(first := command[0]) is str and first in _KNOWN:
         return first
     words = _text(first).split() or [""]
     if words[0] not in _CONTAINERS:

@@ -22,6 +22,7 @@ from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
 from greenpool.integrations.redis.callers import is_closing_client
 from greenpool.integrations.redis.commands import (
+    SHAREABLE,
     WAITS,
     Command,
     Session,
@@ -74,7 +75,7 @@ class Handle(AbstractConnection):
         self._usual = self._codec == ("utf-8", "strict") and not settings.get("command_packer")
 
     def send_command(self, *args: Any, **options: Any) -> None:
-        if self._usual and not self._private and is_simple(args):
+        if self._usual and not self._private and is_simple(args) and args[0] in SHAREABLE:
             data = hiredis.pack_command(args)
             self._share(Exchange([data], len(data), 1))
         else:

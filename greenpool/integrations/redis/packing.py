@@ -11,9 +11,8 @@ from typing import Any
 import hiredis
 from redis.connection import AbstractConnection, PythonRespSerializer
 
-from greenpool.integrations.redis.commands import SHAREABLE, Command
+from greenpool.integrations.redis.commands import Command
 
-_ONE_WORD = frozenset(name for name in SHAREABLE if " " not in name)
 #: A value of this many bytes is sent from where it lies. Copying it would hold the event loop.
 _LARGE_VALUE = 256 * 1024
 #: redis-py's own limit on the small values that it gathers into one piece.
@@ -34,7 +33,7 @@ class Packed(list[bytes]):
 
 
 def is_simple(command: Command) -> bool:
-    """Say whether it is small, can be shared, and needs only hiredis to be packed in UTF-8."""
+    """Say whether it is small, has a name of one word, and needs only hiredis to be packed."""
     for word in command:
         kind = type(word)
         if kind is str or kind is bytes:
@@ -42,7 +41,7 @@ def is_simple(command: Command) -> bool:
                 return False
         elif kind is not int and kind is not float:
             return False
-    return command[0] in _ONE_WORD
+    return type(name := command[0]) is str and name.isalpha()
 
 
 def pack(connection: AbstractConnection, commands: Iterable[Command], *, usual: bool) -> Packed:

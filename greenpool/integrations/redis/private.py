@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from typing import Any
 
 import gevent
@@ -99,8 +98,13 @@ class LentSocket:
     def readable(self, timeout: float | None) -> bool:
         """Say whether input or the end arrives within ``timeout``. May yield."""
         if self._ahead is None:
-            with self._in_use() as descriptor, suppress(TimeoutError):
+            descriptor = self._enter()
+            try:
                 self._ahead = self._read(descriptor, timeout)
+            except TimeoutError:
+                pass
+            finally:
+                self._leave()
         return self._ahead is not None
 
     def recv(self, size: int, flags: int) -> bytes:
@@ -123,9 +127,12 @@ class LentSocket:
     def sendall(self, data: bytes) -> None:
         """May yield."""
         rest = memoryview(data).cast("B")
-        with self._in_use() as descriptor:
+        descriptor = self._enter()
+        try:
             while rest := rest[self._channel.send_nowait(rest[:_PIECE]) :]:
                 wait_write(descriptor, self._timeout and for_timer(self._timeout))
+        finally:
+            self._leave()
 
     def shutdown(self, how: int) -> None:
         """Do nothing: the pool decides whether the connection ends."""
@@ -153,18 +160,18 @@ class LentSocket:
             self._turn.ends = 0
         return None if data is None else memoryview(data)
 
-    @contextmanager
-    def _in_use(self) -> Iterator[int]:
+    def _enter(self) -> int:
+        """Return the descriptor, which stays open until :meth:`_leave`."""
         thread_of(gevent.get_hub())  # a thread that only listens must leave no hub behind either
         with lock:
             if (descriptor := self.fileno()) < 0:
                 raise OSError("the connection was closed")
             self._users += 1
-        try:
-            yield descriptor
-        finally:
-            with lock:
-                self._users -= 1
-                last = self._closed and not self._users
-            if last:
-                self._on_close()
+        return descriptor
+
+    def _leave(self) -> None:
+        with lock:
+            self._users -= 1
+            last = self._closed and not self._users
+        if last:
+            self._on_close()
