@@ -28,7 +28,7 @@ class Pump:
     ``consume`` takes what was read, ``produce`` gives what to send next, and ``fail`` hears of
     the end. None of them may yield. If ``consume`` returns true, it has put work off: nothing more
     is read, and it is called with no bytes in each turn of the loop until it has caught up.
-    ``after_read`` ends each read, so it may switch to the borrowers if the hub did the reading.
+    ``after_read`` ends each read, in the hub, and so may switch to the borrowers.
     """
 
     def __init__(

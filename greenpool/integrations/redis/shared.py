@@ -1,8 +1,8 @@
 """A connection that carries many callers' commands at once.
 
 Redis answers in order, so a queue of exchanges says whose each reply is. The event loop does all
-the reading and writing. A caller that leaves only marks its exchange, which keeps its place in the
-queue, so no kill or timeout can shift a reply to someone else.
+the reading, and any writing that has to wait. A caller that leaves only marks its exchange, which
+keeps its place in the queue, so no kill or timeout can shift a reply to someone else.
 """
 
 from __future__ import annotations
@@ -37,8 +37,6 @@ LATE = 1.0
 #: A long message goes to the pump in pieces, and to hiredis in slices, of these sizes.
 _PIECE = 256 * 1024
 _SLICE = 32 * 1024
-#: Once in this many waits the event loop runs regardless, for the thread's other greenlets.
-_EARLY_READS = 32
 _NOTHING = memoryview(b"")
 _PING = hiredis.pack_command(("PING",))
 _INCOMPLETE: Any = object()
@@ -47,7 +45,7 @@ _INCOMPLETE: Any = object()
 class SharedConnection(Connection[None]):
     """Only :meth:`wait` and :meth:`ping` yield.
 
-    While no reply is owed it is at rest: it has no watcher or timer, and any thread may take it.
+    While no reply is owed it is at rest: no watcher or timer runs, and any thread may take it.
     """
 
     raw = None
@@ -83,7 +81,6 @@ class SharedConnection(Connection[None]):
         self._queued = self._rest_size = 0
         #: One caller had it last, so the next is unlikely to have anyone to share a write with.
         self._alone = False
-        self._waits = 0
         #: Bytes that wait for a later turn, and the count since an exchange was last completed.
         self._unparsed = _NOTHING
         self._received = 0
@@ -124,8 +121,6 @@ class SharedConnection(Connection[None]):
         """Yield until ``exchange`` is over."""
         if exchange.waiter is not None:
             raise ConcurrentObjectUseError("another greenlet is using this dedicated client")
-        if self._on_side_thread and not exchange.over:
-            self._read_early()
         exchange.waiter = getcurrent()
         try:
             while not exchange.over:
@@ -167,7 +162,6 @@ class SharedConnection(Connection[None]):
 
     def _attach(self) -> None:
         self._hub: Any = get_hub()
-        self._on_side_thread = not self._hub.main_hub
         self._pump = Pump(self._channel, self._consume, self._produce, self._fail, self._wake)
         self._pump.pause()
         #: It runs unless the connection is at rest, and so keeps the hub running for the callers.
@@ -199,16 +193,6 @@ class SharedConnection(Connection[None]):
         except BaseException:  # from a signal handler, so nobody knows whether a reply is owed
             self._fail(ConnectionError("a write was interrupted"))
             raise
-
-    def _read_early(self) -> None:
-        """Read without the event loop: a thread that waited for the GIL often has its reply by now.
-
-        Only the hub may wake other callers, so there must be none.
-        """
-        self._waits += 1
-        is_only_caller = len(self._owed) == 1 and not (self._outbox or self._to_wake)
-        if is_only_caller and self._waits % _EARLY_READS:
-            self._pump.read()
 
     def _produce(self) -> bytes:
         if self._pump.backlog or not (self._outbox or self._rest):
