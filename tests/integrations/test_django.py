@@ -40,6 +40,7 @@ def test_unpatched_commands_and_threads_work_but_greenlets_cannot_share(driver):
         from django.db import DatabaseError, connection
         from tests.drivers import run
         from tests.integrations.django_site.models import Note
+        from tests.support import eventually
 
         def count():
             try:
@@ -70,7 +71,8 @@ def test_unpatched_commands_and_threads_work_but_greenlets_cannot_share(driver):
         wrapper.dec_thread_sharing()
         use(wrapper)
         wrapper.close()
-        print(len(set(sessions)), wrapper.uri_pool.stats().borrowed)
+        eventually(lambda: not wrapper.uri_pool.stats().borrowed)  # the greenlets' loans end later
+        print(len(set(sessions)))
         use(wrapper)
         in_a_thread(use, wrapper)
         wrapper.close()
@@ -82,7 +84,7 @@ def test_unpatched_commands_and_threads_work_but_greenlets_cannot_share(driver):
     """
     driver.admin("CREATE DATABASE site")
     output = run_python(source, driver.name, driver.server.port, driver.session_sql)
-    assert output == "refused\n0 0\n1 0\nrefused\n00000"
+    assert output == "refused\n0 0\n1\nrefused\n00000"
 
 
 @only("psycopg")
