@@ -20,11 +20,15 @@ STAND_INS = {
 }
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def script_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", [*filter(script_of, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(script_of, PAGES)], ids=name_of)
 def test_the_examples_run(page, certs, request, monkeypatch, tmp_path):
     script = script_of(page)
     for address, (fixture, template) in STAND_INS.items():
@@ -44,7 +48,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
         target = page.parent / path if path else page

@@ -179,7 +179,7 @@ def test_secrets_that_middleware_adds_stay_with_the_origin(new_client, server, s
 
 
 def test_the_manuals_refresh_serves_a_hundred_401s_with_one_new_token(new_client, server):
-    page = (ROOT / "docs" / "middleware.md").read_text("utf-8")
+    page = (ROOT / "docs" / "guides" / "middleware.md").read_text("utf-8")
     names = {}
     example = re.search(r"(?s)from collections.*?(?=\nlogin)", page)[0]
     exec(f"from greenpool.http import *\n{example}", names)

@@ -174,5 +174,5 @@ def test_a_borrower_that_will_not_die_is_reported_and_not_waited_for():
 
 
 def test_every_check_is_documented():
-    page = (ROOT / "docs" / "soak.md").read_text()
+    page = (ROOT / "docs" / "reference" / "soak.md").read_text()
     assert [kind for kind in (*WHILE_RUNNING, *AT_THE_END, UNKILLABLE) if kind not in page] == []
