@@ -10,17 +10,21 @@ from tests.support import ROOT
 PACKAGE = ROOT / "greenpool"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 
+#: Tools for gevent, which lie under every layer.
+PLUMBING = {"forking", "hubs", "threads"}
 #: Each part, and the parts below it.
 MAY_IMPORT = {
     "forking": set(),
+    "threads": set(),
+    "hubs": {"threads"},
     "lookups": set(),
-    "balancing": {"forking"},
-    "core": {"forking", "lookups", "balancing"},
-    "wire": {"forking", "lookups"},
-    "makers": {"forking", "balancing", "core", "wire"},
-    "http": {"forking", "core", "wire", "makers"},
-    "integrations": {"forking", "balancing", "core", "wire", "makers", "http"},
-    "testing": {"forking", "balancing", "core", "wire", "makers", "http"},
+    "balancing": {*PLUMBING},
+    "core": {*PLUMBING, "lookups", "balancing"},
+    "wire": {*PLUMBING, "lookups"},
+    "makers": {*PLUMBING, "balancing", "core", "wire"},
+    "http": {*PLUMBING, "core", "wire", "makers"},
+    "integrations": {*PLUMBING, "balancing", "core", "wire", "makers", "http"},
+    "testing": {*PLUMBING, "balancing", "core", "wire", "makers", "http"},
     "__main__": {"testing"},
 }
 
@@ -52,7 +56,6 @@ def test_imports_point_one_way():
         if (part := part_of(path)) != "__init__"
         for name in imports_of(path)
         if name.startswith("greenpool.") and name.split(".")[1] not in MAY_IMPORT[part] | {part}
-        if not (part == "balancing" and name.startswith("greenpool.core.hubs."))  # only tools
     ]
     assert wrong == []
 
@@ -82,7 +85,7 @@ def test_no_import_cycle_has_more_than_two_modules():
 @pytest.mark.parametrize("name", ["inventory", "waiters", "overload", "connect_policy", "upkeep"])
 def test_policy_uses_neither_gevent_nor_a_clock(name):
     names = imports_of(PACKAGE / "core" / f"{name}.py")
-    assert [name for name in names if re.match(r"gevent|time|greenpool.core.hubs", name)] == []
+    assert [name for name in names if re.match(r"gevent|time|greenpool.hubs", name)] == []
 
 
 def test_the_core_knows_nothing_of_sockets():

@@ -22,8 +22,8 @@ from greenpool.balancing.balancer import Balancer
 from greenpool.balancing.endpoint import ConnectionT, Endpoint, EndpointHealth, Outcome
 from greenpool.balancing.membership import Answer, Target
 from greenpool.balancing.roster import Roster
-from greenpool.core.hubs import lock, spawn, time_limit, wait_until
 from greenpool.forking import on_fork
+from greenpool.hubs import lock, spawn, time_limit, wait_until
 
 #: Seconds for which a caller relies on a connect before another endpoint is tried beside it, and
 #: for which a connect waits for a new list when it has a recent one.

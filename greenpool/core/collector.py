@@ -11,8 +11,8 @@ from itertools import islice
 from time import monotonic
 from types import FrameType, FunctionType, ModuleType, TracebackType
 
-from greenpool.core.hubs import lock
-from greenpool.core.threads import native_ident
+from greenpool.hubs import lock
+from greenpool.threads import native_ident
 
 #: How many objects ``is_kept_elsewhere`` looks into.
 REACH = 2000

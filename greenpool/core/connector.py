@@ -17,12 +17,12 @@ from greenpool.core.connection import Connection, ConnectionMaker, RawT
 from greenpool.core.connects import Connect
 from greenpool.core.dispatcher import Dispatcher
 from greenpool.core.errors import ConnectError, ConnectTimeout
-from greenpool.core.hubs import lock, log_soon, spawn
 from greenpool.core.options import Options
 from greenpool.core.reporter import connect_log
 from greenpool.core.state import ConnectionState
-from greenpool.core.threads import ThreadEnded
 from greenpool.core.waiters import Waiter
+from greenpool.hubs import lock, log_soon, spawn
+from greenpool.threads import ThreadEnded
 
 #: Dead connections are skipped in silence, unless this many connects in a row gave nothing.
 DEAD_ARRIVALS = 5

@@ -9,9 +9,9 @@ from typing import Any
 import gevent
 
 from greenpool.core.connect_policy import Attempt
-from greenpool.core.hubs import Alarm, post
-from greenpool.core.threads import thread_of
+from greenpool.hubs import Alarm, post
 from greenpool.lookups import awaiting_dns
+from greenpool.threads import thread_of
 
 #: A connect's time is counted in steps of this length, so that a stall of the loop spoils only one.
 STEP = 0.25

@@ -19,7 +19,6 @@ from greenpool.core.connector import Connector
 from greenpool.core.descriptors import descriptors
 from greenpool.core.dispatcher import Dispatcher
 from greenpool.core.errors import PoolClosed, PoolFull
-from greenpool.core.hubs import has_ended, lock, post, spawn, weakly
 from greenpool.core.inventory import Inventory
 from greenpool.core.loans import SUSPICIOUS_WAIT, Loans, Stray
 from greenpool.core.options import Options
@@ -28,10 +27,11 @@ from greenpool.core.schedule import Schedule
 from greenpool.core.slots import Slots
 from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.stats import Figures, Stats, add_up
-from greenpool.core.threads import Thread, ThreadEnded, thread_of
 from greenpool.core.token import Loan
 from greenpool.core.waiters import WaitQueue
 from greenpool.forking import sever
+from greenpool.hubs import has_ended, lock, post, spawn, weakly
+from greenpool.threads import Thread, ThreadEnded, thread_of
 
 #: A hub that is this late with a timeout of its own has stopped running.
 STOPPED = 0.5

@@ -11,7 +11,6 @@ from typing import Generic
 from greenpool.core.connection import RawT
 from greenpool.core.errors import PoolError
 from greenpool.core.hooks import has_room
-from greenpool.core.hubs import call_soon
 from greenpool.core.inventory import Inventory
 from greenpool.core.loans import Loans
 from greenpool.core.reporter import Reporter
@@ -19,6 +18,7 @@ from greenpool.core.slots import Slots
 from greenpool.core.state import Reason
 from greenpool.core.token import Loan
 from greenpool.core.waiters import Waiter, WaitQueue
+from greenpool.hubs import call_soon
 
 #: How far a waiter may be overtaken, before a connection that cannot move is reopened for it.
 MAX_OVERTAKING = 0.1

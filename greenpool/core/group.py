@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.errors import PoolClosed
-from greenpool.core.hubs import lock, weakly
 from greenpool.core.options import Options, PoolOptions, check_seconds
 from greenpool.core.stats import Figures, Stats, add_up
 from greenpool.core.uri_pool import URIPool, close_all
 from greenpool.forking import on_fork
+from greenpool.hubs import lock, weakly
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

@@ -12,9 +12,9 @@ import gevent
 from greenpool.balancing.endpoint import Outcome
 from greenpool.core.connection import Connection, ConnectionMaker, RawT, address_of
 from greenpool.core.descriptors import descriptors
-from greenpool.core.hubs import for_timer, time_limit
 from greenpool.core.reporter import Reporter, pool_log
 from greenpool.core.state import ConnectionState
+from greenpool.hubs import for_timer, time_limit
 
 
 class HookTimeout(BaseException):

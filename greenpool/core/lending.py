@@ -20,13 +20,13 @@ from greenpool.core.connection import RawT, descriptor_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.descriptors import descriptors
 from greenpool.core.errors import BorrowTimeout, InvalidToken, PoolError, UncommittedWrites
-from greenpool.core.hubs import for_timer, has_ended, lock
 from greenpool.core.loans import Stray, current_error
 from greenpool.core.options import check_seconds
 from greenpool.core.orphans import orphans
 from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.token import Loan, Token
 from greenpool.core.waiters import Waiter
+from greenpool.hubs import for_timer, has_ended, lock
 
 # Looking up a member of an enum costs a tenth of a warm loan.
 _IS_OPEN_FAILED, _LEND_FAILED = Reason.IS_OPEN_FAILED, Reason.LEND_FAILED

@@ -13,11 +13,11 @@ from greenlet import greenlet
 from greenpool.core.collector import follow_collections, is_kept_elsewhere, searcher
 from greenpool.core.connection import RawT
 from greenpool.core.hooks import HookTimeout
-from greenpool.core.hubs import call_soon, lock
 from greenpool.core.options import Options
 from greenpool.core.reporter import Reporter
 from greenpool.core.state import ConnectionState
 from greenpool.core.token import Loan
+from greenpool.hubs import call_soon, lock
 
 current_error: Callable[[], BaseException | None]
 if sys.version_info >= (3, 11):

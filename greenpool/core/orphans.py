@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from greenpool.core.coordinator import Coordinator
-from greenpool.core.hubs import post
 from greenpool.core.state import Reason
 from greenpool.forking import on_fork
+from greenpool.hubs import post
 
 
 class Orphans:

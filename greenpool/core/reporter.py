@@ -11,11 +11,11 @@ from weakref import ref
 import gevent
 
 from greenpool.core.events import Event, EventKind, EventSource
-from greenpool.core.hubs import lock, log_soon, spawn
 from greenpool.core.options import Options
 from greenpool.core.redact import describe_error, printable, redact
 from greenpool.core.state import ConnectionState
 from greenpool.core.stats import Figures
+from greenpool.hubs import lock, log_soon, spawn
 
 pool_log = logging.getLogger("greenpool.pool")
 connect_log = logging.getLogger("greenpool.connect")

@@ -10,8 +10,8 @@ from typing import Any
 from gevent import get_hub
 
 from greenpool.core.connection import Connection, descriptor_of
-from greenpool.core.hubs import Alarm, lock, post, weakly
 from greenpool.core.options import Options
+from greenpool.hubs import Alarm, lock, post, weakly
 
 #: How often a dormant pool asks after connections that it cannot watch.
 POLL_INTERVAL = 2.0

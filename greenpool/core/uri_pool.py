@@ -16,7 +16,6 @@ from greenpool.core.collector import collecting
 from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.errors import InvalidToken
-from greenpool.core.hubs import lock, post, wait_until
 from greenpool.core.lending import Lending
 from greenpool.core.options import Options, PoolOptions, check_seconds
 from greenpool.core.orphans import orphans
@@ -24,6 +23,7 @@ from greenpool.core.state import Reason
 from greenpool.core.stats import Stats
 from greenpool.core.token import Token
 from greenpool.forking import on_fork
+from greenpool.hubs import lock, post, wait_until
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

@@ -9,9 +9,9 @@ from typing import Any
 
 from gevent import get_hub
 
-from greenpool.core.threads import thread_of
 from greenpool.core.token import Token
 from greenpool.http.errors import FAILURES, RequestError, TransferError, translate
+from greenpool.threads import thread_of
 from greenpool.wire.decoding import decoded
 from greenpool.wire.messages import Reply, join_within
 

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 import gevent
 
-from greenpool.core.hubs import for_timer
 from greenpool.http.bodies import Upload, as_body
 from greenpool.http.errors import InvalidRequest, Phase, RequestTimeout
 from greenpool.http.headers import Headers, HeaderValues, Lines, merge
 from greenpool.http.urls import url_text
+from greenpool.hubs import for_timer
 from greenpool.wire.messages import token
 from greenpool.wire.origins import Origin, encode_target, split_url
 

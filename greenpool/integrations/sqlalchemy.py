@@ -19,11 +19,11 @@ from gevent.lock import RLock
 
 from greenpool.core.connection import Connection
 from greenpool.core.errors import ConnectError, PoolClosed, PoolError
-from greenpool.core.hubs import time_limit
 from greenpool.core.options import Options, PoolOptions, check_count, check_seconds
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
 from greenpool.forking import on_fork
+from greenpool.hubs import time_limit
 from greenpool.integrations import needs
 from greenpool.integrations._databases import describe_place, driver_error, time_to_try_every_host
 from greenpool.makers.dbapi.connection import DBAPIConnection

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypedDict
 
 from greenpool.core.connection import Connection
-from greenpool.core.hubs import weakly
+from greenpool.hubs import post, weakly
 from greenpool.makers.endpoints import EndpointsOption
 from greenpool.makers.http1 import Urllib3Maker
 from greenpool.makers.http_base import HTTPLoan, Proxy
@@ -17,7 +17,7 @@ from greenpool.wire.http2.exchange import Http2, RequestHeads
 from greenpool.wire.http2.session import Session
 from greenpool.wire.messages import Outcome
 from greenpool.wire.origins import Origin, origin_of
-from greenpool.wire.threads import is_current, run_in, shut_down
+from greenpool.wire.threads import is_current, shut_down
 from greenpool.wire.tls import Cert, Verify
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ class Http2Connection(Connection[HTTPLoan]):
 
     def _close_from_anywhere(self) -> None:
         session = self._session
-        if not run_in(session.hub, session.close):
+        if not post(session.hub, session.close):
             session.close_without_hub()
 
     def _follow_session(self) -> None:

@@ -11,10 +11,10 @@ from typing import Any, cast
 import gevent
 
 from greenpool.core.errors import PoolError
-from greenpool.core.hubs import for_timer
 from greenpool.core.redact import describe_error
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
+from greenpool.hubs import for_timer
 from greenpool.testing.audit import Audit
 from greenpool.testing.report import Findings, Waits
 from greenpool.testing.watched import WatchedConnection

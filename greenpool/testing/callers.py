@@ -10,7 +10,7 @@ from typing import Any
 import gevent
 from gevent.pool import Group
 
-from greenpool.core.hubs import for_timer
+from greenpool.hubs import for_timer
 from greenpool.testing.borrower import Borrower
 from greenpool.testing.report import fairness
 from greenpool.testing.workload import Workload

@@ -13,7 +13,7 @@ from gevent.event import Event
 from gevent.pool import Group
 from gevent.queue import Queue
 
-from greenpool.core.hubs import for_timer
+from greenpool.hubs import for_timer
 
 _CHUNK_SIZE = 64 * 1024
 _CHUNKS_IN_FLIGHT = 64  # Per direction, so that a slow reader still holds up the sender.

@@ -15,10 +15,10 @@ from urllib.parse import parse_qsl, unquote
 
 import gevent
 
-from greenpool.core.hubs import for_timer
 from greenpool.core.options import check_seconds
 from greenpool.http import ConnectFailed, Request, RequestError, Response, Send, Upload, intercept
 from greenpool.http.errors import FAILURES, translate
+from greenpool.hubs import for_timer
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -9,8 +9,8 @@ from itertools import count
 import gevent
 
 from greenpool.core.connection import Connection
-from greenpool.core.hubs import FOREVER
 from greenpool.core.options import check_count, check_seconds
+from greenpool.hubs import FOREVER
 
 _ports = count(1)
 

@@ -12,9 +12,9 @@ from typing import Any
 import gevent
 
 from greenpool.core.connection import Connection, ConnectionMaker, check_maker, origin_of
-from greenpool.core.hubs import for_timer, wait_until
 from greenpool.core.options import Options, PoolOptions, check_seconds
 from greenpool.core.uri_pool import URIPool
+from greenpool.hubs import for_timer, wait_until
 from greenpool.testing.audit import TICK, Audit
 from greenpool.testing.borrower import Borrower, Tally
 from greenpool.testing.callers import Callers

@@ -9,8 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from greenpool.hubs import has_ended, post
 from greenpool.wire.channel import READ_SIZE, Channel
-from greenpool.wire.threads import discard, has_ended, is_current, leave_behind, run_in, shut_down
+from greenpool.wire.threads import discard, is_current, leave_behind, shut_down
 from greenpool.wire.waiting import next_turn
 
 #: How much is read and sent in one turn of the loop, so that other connections get theirs.
@@ -88,7 +89,7 @@ class Pump:
         """End it from any thread, and close the socket."""
         if self._running and not is_current(self._hub):
             shut_down(self._channel.sock)
-            if run_in(self._hub, self.stop):
+            if post(self._hub, self.stop):
                 return
         self.detach()
         self._channel.close()

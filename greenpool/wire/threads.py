@@ -7,13 +7,13 @@ be running, at rest or destroyed, and only its own thread may touch it. Nothing 
 from __future__ import annotations
 
 import _socket
-from collections.abc import Callable
 from typing import Any
 
 import gevent.hub
 from gevent import get_hub
 from gevent.exceptions import ConcurrentObjectUseError
 
+from greenpool.hubs import has_ended, post
 from greenpool.wire.private.gevent import SOCKETS
 
 #: Attributes of a hub: the watchers that other threads have left for it to close, and a mark
@@ -47,7 +47,7 @@ def hang_up(sock: Any) -> None:
     shut_down(sock)
     if not is_current(sock.hub) and sock.fileno() >= 0:
         # An event loop aborts the process if a descriptor is closed while it is watching it.
-        if _is_awaited(sock) and run_in(sock.hub, hang_up, sock):
+        if _is_awaited(sock) and post(sock.hub, hang_up, sock):
             return
         _leave_watchers(sock)
         sock.hub = _NoHub
@@ -74,17 +74,6 @@ def is_current(hub: Any) -> bool:
     return hub is gevent.hub._get_hub()  # type: ignore[attr-defined]
 
 
-def run_in(hub: Any, callback: Callable[..., object], *args: object) -> bool:
-    """Have ``hub`` run ``callback`` when it next runs. False: it will never run again."""
-    if has_ended(hub):
-        return False
-    try:
-        hub.loop.run_callback_threadsafe(callback, *args)
-    except Exception:  # it is being destroyed, which each kind of loop reports in its own way
-        return False
-    return True
-
-
 def leave_behind(hub: Any, watchers: list[Any]) -> None:
     """Be rid of stopped watchers that belong to another thread's ``hub``.
 
@@ -94,7 +83,7 @@ def leave_behind(hub: Any, watchers: list[Any]) -> None:
         vars(hub).setdefault(_LEFT_BEHIND, []).extend(watchers)
         # One request at a time is enough, and more would pile up in a hub that is at rest.
         if vars(hub).setdefault(_ASKED, watchers) is watchers:
-            run_in(hub, _close_as_asked, hub)
+            post(hub, _close_as_asked, hub)
 
 
 def discard(loop: Any, watcher: Any) -> None:
@@ -106,11 +95,6 @@ def discard(loop: Any, watcher: Any) -> None:
         watcher.close()
     else:  # the loop was destroyed, and stopping one of its watchers can abort the process
         watcher.callback = None
-
-
-def has_ended(hub: Any) -> bool:
-    """Say whether ``hub`` will never run again. Its parent is its thread's main greenlet."""
-    return bool(hub.loop is None or hub.dead or hub.parent.dead)
 
 
 def _is_awaited(sock: Any) -> bool:

@@ -17,7 +17,7 @@ from greenpool import (
     URIPool,
 )
 from greenpool.core import connects
-from greenpool.core.hubs import has_ended
+from greenpool.hubs import has_ended
 from greenpool.testing import MockConnection, MockMaker
 from tests.core.support import GatedMaker, assert_whole, connection_with, fill, hang, settle, spawn
 from tests.support import eventually, run_python
@@ -267,7 +267,7 @@ def test_a_waiting_thread_is_woken_as_soon_as_it_is_served(new_pool):
     # With no alarm left to stir its hub, only the wake-up itself can.
     waiter = threading.Thread(target=fill, args=(pool, 1), daemon=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("greenpool.core.hubs.Alarm.ring_within", lambda *_: None)
+        patch.setattr("greenpool.hubs.Alarm.ring_within", lambda *_: None)
         waiter.start()
         eventually(lambda: pool.stats().waiting)
         gevent.sleep(0.05)
@@ -435,7 +435,7 @@ def test_a_collection_on_another_thread_does_not_put_off_a_restore(new_pool):
 
 def test_a_thread_whose_connect_is_stuck_takes_an_idle_connection_in_time(new_pool, monkeypatch):
     monkeypatch.setattr("greenpool.core.waiters.OWN_CONNECT_TIME", 60)
-    monkeypatch.setattr("greenpool.core.threads.TIME_TO_FINISH", 0)
+    monkeypatch.setattr("greenpool.threads.TIME_TO_FINISH", 0)
     pool = new_pool(maker := MockMaker(), connect_timeout=60, borrow_timeout=0.8)
     with pool.connection() as raw:
         maker.connect_time = 3600

@@ -2,7 +2,7 @@
 
 import gevent
 
-from greenpool.core.hubs import FOREVER
+from greenpool.hubs import FOREVER
 from greenpool.testing import MockConnection, MockMaker
 
 CONNECT_TIMEOUT = 1

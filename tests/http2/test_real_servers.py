@@ -198,7 +198,7 @@ def test_the_connections_of_a_thread_that_ended_can_be_closed(nginx, loop, endin
     script = f"""
         import gc, threading, gevent
         gevent.config.loop = {loop!r}
-        from greenpool.core.hubs import has_ended
+        from greenpool.hubs import has_ended
         from greenpool.makers import Http2Maker
         from tests.support import eventually
 

@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 from greenpool.balancing import EndpointHealth
 from greenpool.core.events import Event, EventSource
-from greenpool.core.hubs import native_lock
 from greenpool.forking import on_fork
+from greenpool.hubs import native_lock
 from greenpool.integrations._metrics import catalog
 from greenpool.integrations._metrics.labels import (
     EndpointLabels,

@@ -10,8 +10,8 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured  # type: ignore[import-untyped]
 from django.db import connections  # type: ignore[import-untyped]
 
-from greenpool.core.hubs import lock
 from greenpool.core.uri_pool import URIPool
+from greenpool.hubs import lock
 from greenpool.integrations._databases import describe_place, time_to_try_every_host
 from greenpool.makers.dbapi import DBAPIMaker
 

@@ -13,9 +13,9 @@ from django.db.backends.base.base import (  # type: ignore[import-untyped]
 )
 
 from greenpool.core.errors import PoolClosed, PoolError
-from greenpool.core.hubs import spawn
 from greenpool.core.uri_pool import URIPool
 from greenpool.forking import on_fork
+from greenpool.hubs import spawn
 from greenpool.integrations._databases import driver_error
 from greenpool.integrations.django.databases import databases
 from greenpool.integrations.django.loan import GreenletLoan

@@ -11,8 +11,8 @@ from weakref import finalize
 
 import gevent
 
-from greenpool.core.hubs import post
 from greenpool.http import ClientClosed, InvalidRequest, RequestError, Response
+from greenpool.hubs import post
 from greenpool.integrations.locust.errors import bad_status, has_malformed_host
 from greenpool.integrations.locust.pools import Pools
 from greenpool.integrations.locust.response import FailedResponse, LocustResponse, describe_request

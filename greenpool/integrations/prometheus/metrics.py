@@ -11,9 +11,9 @@ import gevent
 from prometheus_client import REGISTRY, CollectorRegistry, make_wsgi_app
 
 from greenpool.core.events import Event
-from greenpool.core.hubs import Alarm
 from greenpool.core.options import check_count
 from greenpool.forking import on_fork
+from greenpool.hubs import Alarm
 from greenpool.integrations._metrics.bookkeeper import Bookkeeper
 from greenpool.integrations.prometheus import workers
 from greenpool.integrations.prometheus.endpoints import EndpointGauge

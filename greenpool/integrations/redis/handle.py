@@ -17,9 +17,9 @@ import hiredis
 import redis
 from redis.connection import AbstractConnection
 
-from greenpool.core.hubs import FOREVER, wait_until
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
+from greenpool.hubs import FOREVER, wait_until
 from greenpool.integrations.redis.callers import is_closing_client
 from greenpool.integrations.redis.commands import (
     SHAREABLE,

@@ -20,12 +20,12 @@ from gevent.exceptions import ConcurrentObjectUseError
 from redis.connection import AbstractConnection
 
 from greenpool.core.connection import Connection
-from greenpool.core.hubs import for_timer
+from greenpool.hubs import for_timer, has_ended
 from greenpool.integrations.redis.exchange import Exchange, Transaction
 from greenpool.wire import tcp
 from greenpool.wire.channel import Channel
 from greenpool.wire.pump import Pump
-from greenpool.wire.threads import discard, has_ended, is_current, leave_behind
+from greenpool.wire.threads import discard, is_current, leave_behind
 from greenpool.wire.waiting import TURN
 
 MAX_LOANS = 10_000

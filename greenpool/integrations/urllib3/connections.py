@@ -12,10 +12,10 @@ import gevent
 from urllib3.util import Timeout
 
 from greenpool.core.connection import Connection
-from greenpool.core.hubs import FOREVER
 from greenpool.core.loans import current_error
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
+from greenpool.hubs import FOREVER
 from greenpool.integrations.urllib3.contexts import context_proxies
 from greenpool.integrations.urllib3.exchanges import ExchangeMixin
 from greenpool.integrations.urllib3.hooks import watch_exchanges

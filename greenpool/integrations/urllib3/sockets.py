@@ -17,8 +17,8 @@ from gevent import get_hub
 from gevent.monkey import get_original
 from urllib3.util import connection
 
-from greenpool.core.threads import thread_of
 from greenpool.integrations.urllib3.hooks import dialing, with_globals
+from greenpool.threads import thread_of
 from greenpool.wire import dns, tcp
 from greenpool.wire.channel import Channel
 from greenpool.wire.http1 import PEER_GONE

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from gevent import get_hub
 from gevent.hub import Waiter
 
-from greenpool.core.hubs import for_timer
+from greenpool.hubs import for_timer
 from greenpool.makers.dbapi import old_libpq, postgresql
 from greenpool.makers.dbapi.monitor import Cancel, Session
 from greenpool.makers.dbapi.postgresql import PostgresSession, Reset

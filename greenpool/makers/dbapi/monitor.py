@@ -17,8 +17,8 @@ from weakref import WeakSet
 import gevent
 from gevent.monkey import get_original
 
-from greenpool.core.hubs import lock, post, wait_until
 from greenpool.forking import on_fork, sever
+from greenpool.hubs import lock, post, wait_until
 from greenpool.makers.dbapi.hooks import connecting
 from greenpool.wire import tcp
 

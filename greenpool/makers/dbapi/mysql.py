@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from greenpool.core.hubs import wait_until
+from greenpool.hubs import wait_until
 from greenpool.makers.dbapi.server import CannotReset
 
 #: Runs SQL, and gives its rows, or ``None`` if the server refuses it. Yields.

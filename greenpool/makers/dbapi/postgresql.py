@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from greenpool.core.hubs import wait_until
+from greenpool.hubs import wait_until
 from greenpool.makers.dbapi.server import CannotReset
 
 #: Runs SQL, and gives the last statement's rows, as text. Yields.

@@ -13,8 +13,8 @@ from weakref import WeakSet
 from gevent import get_hub, getcurrent
 
 from greenpool.core.errors import UncommittedWrites
-from greenpool.core.hubs import lock, log_soon, wait_until, weakly
 from greenpool.core.options import check_seconds
+from greenpool.hubs import lock, log_soon, wait_until, weakly
 from greenpool.makers.dbapi import monitor
 from greenpool.makers.dbapi.connection import DBAPIConnection
 from greenpool.makers.dbapi.hooks import set_up_sql

@@ -7,13 +7,13 @@ import math
 from functools import lru_cache
 from time import monotonic
 
+from greenpool.hubs import post
 from greenpool.wire.errors import Unprocessed
 from greenpool.wire.framing import Body, measured
 from greenpool.wire.http2.fields import Pair, to_pairs
 from greenpool.wire.http2.session import Session
 from greenpool.wire.http2.stream import Stream
 from greenpool.wire.messages import EARLY_LIMIT, Outcome, Reply, answered_too_much, outcome_of
-from greenpool.wire.threads import run_in
 
 
 class Http2:
@@ -104,7 +104,7 @@ class Http2:
         # A finalizer may run anywhere, so the reset is left to the hub.
         stream = self._stream
         if stream is not None:
-            run_in(self._session.hub, self._session.cancel, stream, _given_up())
+            post(self._session.hub, self._session.cancel, stream, _given_up())
 
     def _upload(self, stream: Stream, piece: bytes | memoryview, *, last: bool = False) -> bool:
         """Send one piece of the body. False: the server wants no more. Yields."""

@@ -14,7 +14,7 @@ from weakref import ref
 import gevent
 from gevent.monkey import get_original
 
-from greenpool.core.threads import main_greenlet, thread_of
+from greenpool.threads import main_greenlet, thread_of
 
 #: A lock between native threads, patched or not. Nothing yields while it holds one. It is
 #: reentrant because a finalizer or signal handler can run anywhere.
@@ -38,15 +38,19 @@ def for_timer(seconds: float) -> float:
     return 0.001 if seconds < 0.001 else FOREVER if seconds > FOREVER else seconds
 
 
-def post(hub: Any, callback: Callable[..., object], *args: object) -> None:
-    """Run ``callback`` in ``hub`` when it next runs. Safe from any thread and from finalizers.
+def post(hub: Any, callback: Callable[..., object], *args: object) -> bool:
+    """Run ``callback`` in ``hub`` when it next runs. False: its loop or its thread is gone.
 
-    A hub whose thread ends first holds ``callback`` for good, so most are passed ``weakly``.
+    It is safe from any thread and from finalizers. A hub whose thread ends first holds
+    ``callback`` for good, so most are passed ``weakly``.
     """
+    if has_ended(hub):
+        return False
     try:
         hub.loop.run_callback_threadsafe(callback, *args)
-    except (AttributeError, TypeError, ValueError):  # the hub was destroyed, or is being
-        pass
+    except Exception:  # it is being destroyed, which each kind of loop reports in its own way
+        return False
+    return True
 
 
 def call_soon(hub: Any, callback: Callable[..., object], *args: object) -> None:
