@@ -173,6 +173,7 @@ def short_transactions(driver):
                     batch(ours, 500, greenlets),
                     {name: batch(peer, 500, greenlets) for name, peer in peers.items()},
                     target=target,
+                    headline=greenlets > 1,
                 )
 
 

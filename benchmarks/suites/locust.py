@@ -128,6 +128,7 @@ def run():
                 busy(GreenpoolUser, url, context),
                 {"FastHttpUser": busy(FastHttpUser, url, context)},
                 target=2.5 if "TLS" in work else 4.5,
+                headline="TLS" not in work,
                 rounds=5,
             )
         large = {"paths": [f"/files/64k?v={n}" for n in range(4999)], "body": file_content("64k")}

@@ -79,7 +79,7 @@ def test_a_stream_may_have_no_events():
 
 
 def test_the_manuals_example_resumes_a_stream(direct, server, capsys):
-    page = (ROOT / "docs" / "http.md").read_text("utf-8")
+    page = (ROOT / "docs" / "guides" / "http.md").read_text("utf-8")
     server.answer(reply(b"id: 8\ndata: more\n\n"))
     example = re.search(r"(?s)def print_events.*?(?=```)", page)[0]
     exec(f"{example}print_events('7')", {"client": direct})
