@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import islice
 from time import monotonic
 from typing import Any, Generic
 from weakref import ref
@@ -264,7 +265,7 @@ class Coordinator(Generic[RawT]):
         idle = self.inventory.idle
         if self.options.load_test and not urgent:
             return ()
-        return idle[: max(len(idle) - self.options.min_idle, 0)]
+        return islice(idle, max(len(idle) - self.options.min_idle, 0))
 
     def give_up(self, state: ConnectionState[RawT]) -> None:
         self.inventory.retire(state, Reason.DESCRIPTORS_SHORT, monotonic())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import insort
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Generic
@@ -38,10 +38,11 @@ class Inventory(Generic[RawT]):
         warn: Callable[[str, BaseException], None],
         on_drop: Callable[[ref[Loan]], object],
     ) -> None:
+        # A list would be reallocated each time that it emptied, which a deque is not.
         #: Every connection that is not ``CLOSED``.
         self.open: dict[ConnectionState[RawT], None] = {}
         #: ``NOT_BORROWED_VALID``, newest last, so that a surplus grows old and is closed.
-        self.idle: list[ConnectionState[RawT]] = []
+        self.idle: deque[ConnectionState[RawT]] = deque()
         #: ``BORROWED_VALID``, with room for another borrower.
         self.sharing: dict[ConnectionState[RawT], None] = {}
         #: Borrowed by the pool itself.
@@ -53,7 +54,7 @@ class Inventory(Generic[RawT]):
         #: The loans that are out, oldest first. Weak, so that a dropped token is noticed.
         self.loans: dict[ref[Loan], ConnectionState[RawT]] = {}
         #: Records to use again. No frame may still hold one, or its next drop would go unnoticed.
-        self.spare_loans: list[Loan] = []
+        self.spare_loans: deque[Loan] = deque()
         #: When a connection last failed before anyone had used it.
         self.wasted_at = -math.inf
         self._idle_timeout = options.idle_timeout
@@ -75,7 +76,7 @@ class Inventory(Generic[RawT]):
         hub: object,
         holder: object,
         now: float,
-        wanted: Callable[[ConnectionState[RawT]], bool] | None = None,
+        wanted: Callable[[ConnectionState[RawT]], bool] | None,
     ) -> Loan | None:
         """Make a loan of the best ``wanted`` connection, to a borrower on ``hub``."""
         idle = self.idle

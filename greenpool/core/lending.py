@@ -79,8 +79,9 @@ class Lending(Generic[RawT]):
                     pool.wake(hub, now)
                 if avoid is not None and not pool.routing.can_avoid(avoid):
                     avoid = None
-                loan = None if fresh or avoid else pool.inventory.take(hub, getcurrent(), now)
-                if pool.inventory.retired:
+                inventory = pool.inventory
+                loan = None if fresh or avoid else inventory.take(hub, getcurrent(), now, None)
+                if inventory.retired:
                     pool.settle(now)
             finally:
                 try:
