@@ -31,7 +31,7 @@ def draw(rows: list[Row], path: Path) -> None:
     axes.set_xscale("log")
     axes.set_xticks(TICKS, [f"{tick}x" for tick in TICKS])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlim(0.4, 3 * max(max(row.ratio or 1, row.target or 1) for row in compared))
+    axes.set_xlim(0.4, 5 * max(max(row.ratio or 1, row.target or 1) for row in compared))
     axes.axvline(1, color="black", linewidth=0.5)
     title = "How many times as fast as the peer. A triangle is a target, and red misses it."
     figure.suptitle(title, size=10)

@@ -97,7 +97,7 @@ def draw(curves, path):
         label = f"greenpool {name}" if ours else name
         axes.plot(offered, curve, color=colour, marker=marker, label=label, clip_on=False, **style)
     axes.set(xlabel="calls a second offered", ylabel="calls a second that met their deadline")
-    axes.set(xlim=(0, offered[-1]), ylim=(0, CAPACITY * 1.1))
+    axes.set(xlim=(0, offered[-1]), ylim=(0, CAPACITY * 1.2))
     axes.set_title("10 connections, 100 ms a call, a deadline of 1 s", size=10)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

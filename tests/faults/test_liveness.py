@@ -2,12 +2,11 @@
 
 import errno
 import json
-import subprocess
 
 import pytest
 from gevent import socket
 
-from tests.servers.process import ServerMissing, find_program
+from tests.servers.namespace import namespace_programs
 from tests.support import eventually, run_python
 
 
@@ -99,12 +98,7 @@ BLACK_HOLE = """
 @pytest.fixture(scope="module")
 def black_hole():
     """What became of each connection when a private network dropped every packet."""
-    packages = {"unshare": "util-linux", "ip": "iproute2", "nft": "nftables"}
-    unshare, _, nft = programs = [find_program(*item) for item in packages.items()]
-    trial = subprocess.run([unshare, "-rn", nft, "add table inet trial"], capture_output=True)
-    if trial.returncode:
-        raise ServerMissing(f"no network namespace with nftables: {trial.stderr.decode().strip()}")
-    return json.loads(run_python(BLACK_HOLE, *programs))
+    return json.loads(run_python(BLACK_HOLE, *namespace_programs()))
 
 
 @pytest.mark.linux
