@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "makers": {*PLUMBING, "balancing", "core", "wire"},
     "http": {*PLUMBING, "core", "wire", "makers"},
     "integrations": {*PLUMBING, "balancing", "core", "wire", "makers", "http"},
-    "testing": {*PLUMBING, "balancing", "core", "wire", "makers", "http"},
+    "testing": {*PLUMBING, "lookups", "balancing", "core", "wire", "makers", "http"},
     "__main__": {"testing"},
 }
 

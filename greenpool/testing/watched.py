@@ -12,6 +12,7 @@ from gevent import get_hub, getcurrent
 
 from greenpool.balancing.endpoint import Outcome
 from greenpool.core.connection import Connection, ConnectionMaker, address_of, origin_of
+from greenpool.testing.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -46,19 +47,21 @@ class WatchedMaker:
         return origin_of(self._maker, uri)
 
     def make_connection(self, uri: str) -> Connection[Any]:
-        began = monotonic()
         self.connects += 1
         self.connecting.add(greenlet := getcurrent())
         make = partial(self._maker.make_connection, uri)
         try:
-            inner = self.without_yielding(make, "make_connection()") if self.deferred else make()
+            with Stopwatch() as watch:
+                inner = (
+                    self.without_yielding(make, "make_connection()") if self.deferred else make()
+                )
         finally:
             self.connecting.discard(greenlet)
         if not isinstance(inner, Connection):
             return inner  # for the pool to complain of
         if any(inner is other.inner for other in self.open):
             self.violate("the maker returned one connection twice", type(inner).__name__)
-        connection = WatchedConnection(self, inner, monotonic() - began > self._connect_timeout)
+        connection = WatchedConnection(self, inner, watch.seconds > self._connect_timeout)
         self.open.add(connection)
         return connection
 

@@ -1,6 +1,7 @@
 """Each of a soak's checks fires, on a pool or a maker that is broken in that way."""
 
 import math
+import time
 from dataclasses import replace
 from itertools import count
 
@@ -176,3 +177,14 @@ def test_a_borrower_that_will_not_die_is_reported_and_not_waited_for():
 def test_every_check_is_documented():
     page = (ROOT / "docs" / "reference" / "soak.md").read_text()
     assert [kind for kind in (*WHILE_RUNNING, *AT_THE_END, UNKILLABLE) if kind not in page] == []
+
+
+def test_a_connect_that_a_stalled_loop_held_up_is_not_late():
+    def stall():
+        gevent.sleep(0.001)
+        time.sleep(0.7)
+        return 0
+
+    trial = build(maker=MockMaker(connect_time=stall), max_size=1, connect_timeout=0.6)
+    report = trial.run(lambda sample: sample.completed and trial.stop())
+    assert report.ok and report.stats.created == 1
