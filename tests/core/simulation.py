@@ -20,7 +20,7 @@ from greenpool.core import collector, loans
 def patch_core(patch, name, value):
     """Replace something that the core's modules have imported."""
     for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("greenpool.core.") and hasattr(module, name):
+        if module_name.startswith(("greenpool.core.", "greenpool.hubs")) and hasattr(module, name):
             patch.setattr(module, name, value)
 
 
