@@ -55,25 +55,32 @@ class Pump:
         self._failure: Exception | None = None
         #: Bytes that the socket has yet to take.
         self.backlog = 0
-        self.resume()
         # libuv ignores ``ref`` above, and keeps one setting for all of a descriptor's watchers.
-        getattr(self._reader, "_watcher_ref", self._reader).ref = False
+        # It can outlast the socket, so it is changed only while the pump runs.
+        self._shared_watcher = getattr(self._reader, "_watcher_ref", None)
+        self.resume()
 
     def pause(self) -> None:
         """Stop watching the socket, so that it can go to another thread. Nothing may be unsent."""
         self._running = False
         self._reader.stop()
         self._writer.stop()
+        if self._shared_watcher is not None:
+            self._shared_watcher.ref = True
 
     def resume(self) -> None:
         if not self._ended:
             self._running = True
             self._reader.start(self.read)
+            if self._shared_watcher is not None:
+                self._shared_watcher.ref = False
 
     def detach(self) -> None:
         """End a paused pump from any thread, and leave the socket open."""
         if self._ended:
             return
+        if self._running and is_current(self._hub) and self._loop.ptr:
+            self.pause()
         self._ended, self._running = True, False
         self._unsent.clear()
         # The watchers of a destroyed loop live on, and must not keep the owner alive with them.

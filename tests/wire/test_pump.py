@@ -6,7 +6,7 @@ from gevent import socket
 
 from greenpool.wire.channel import Channel
 from greenpool.wire.pump import Pump
-from tests.support import eventually
+from tests.support import eventually, run_python
 
 
 @pytest.fixture
@@ -53,3 +53,26 @@ def test_another_thread_can_stop_it(rig, paused):
     on_another_thread(pump.stop)
     assert far.recv(1) == b""
     eventually(lambda: channel.sock.fileno() < 0)
+
+
+def test_a_pump_keeps_no_hub_running_but_a_later_wait_on_its_descriptor_does(monkeypatch):
+    monkeypatch.setenv("GEVENT_LOOP", "libuv")
+    script = """
+        import threading, gevent
+        from gevent import socket
+        from greenpool.wire.channel import Channel
+        from greenpool.wire.pump import Pump
+
+        near, far = socket.socketpair()
+        pump = Pump(Channel(near, 30.0), print, bytes, print)
+        gevent.wait()
+        pump.pause()
+        descriptor = near.fileno()
+        (thread := threading.Thread(target=pump.stop)).start()
+        thread.join()
+        near, far = socket.socketpair()
+        assert near.fileno() == descriptor
+        threading.Timer(0.05, far.send, [b"x"]).start()
+        print(near.recv(1))
+    """
+    assert run_python(script).strip() == "b'x'"
