@@ -13,6 +13,7 @@ from urllib3.util.ssltransport import SSLTransport
 
 from greenpool.wire.channel import Channel
 from greenpool.wire.contexts import offering
+from greenpool.wire.error_queue import isolate
 from greenpool.wire.errors import NoReply
 from greenpool.wire.http1_reply import HeadReader
 from greenpool.wire.messages import MAX_HEADER_SIZE, field_line
@@ -35,7 +36,9 @@ class CooperativeContext:
 
     def wrap_bio(self, *args: Any, **kwargs: Any) -> ssl.SSLObject:
         with offering(self._context, self._protocols):
-            return self._context.wrap_bio(*args, **kwargs)
+            inner = self._context.wrap_bio(*args, **kwargs)
+        isolate(inner)
+        return inner
 
 
 def secure(

@@ -12,6 +12,7 @@ from gevent.monkey import get_original
 from gevent.socket import socket
 
 from greenpool.wire.contexts import cached_context, offering
+from greenpool.wire.error_queue import isolate
 from greenpool.wire.tcp import keep_from_children
 from greenpool.wire.tracking import TrackedSocket, track_io
 
@@ -115,6 +116,7 @@ def handshake(
     except BaseException:
         sock.close()
         raise
+    isolate(secured)
     return secured
 
 

@@ -47,7 +47,15 @@ class Certificates:
         """A cooperative context that serves ``pair``, by default the trusted certificate."""
         from gevent import ssl
 
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        from greenpool.wire.error_queue import isolate
+
+        class Context(ssl.SSLContext):
+            def wrap_socket(self, *args, **kwargs):
+                sock = super().wrap_socket(*args, **kwargs)
+                isolate(sock)  # or one client that hangs up fails the handlers of others
+                return sock
+
+        context = Context(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(*(pair or self.server))
         if alpn:
             context.set_alpn_protocols(alpn)
