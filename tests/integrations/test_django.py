@@ -87,6 +87,34 @@ def test_unpatched_commands_and_threads_work_but_greenlets_cannot_share(driver):
     assert output == "refused\n0 0\n1\nrefused\n00000"
 
 
+@only("pymysql")
+def test_a_connect_that_is_held_up_holds_up_no_other_thread(driver):
+    source = """
+        import sys, threading
+        from tests.integrations.django_site import set_up
+        set_up(*sys.argv[1:3])
+        import gevent, gevent.event, pymysql
+        from django.db import connection
+        from tests.drivers import run
+
+        query, held_up = pymysql.Connection.query, gevent.event.Event()
+
+        def query_or_hang(self, *args):
+            if "VERSION()" in args[0] and not held_up.is_set():
+                held_up.set()
+                gevent.sleep(100)
+            return query(self, *args)
+
+        pymysql.Connection.query = query_or_hang
+        gevent.spawn(run, connection, "SELECT 1")
+        held_up.wait()
+        thread = threading.Thread(target=lambda: print(run(connection, "SELECT 2")))
+        thread.start()
+        thread.join()
+    """
+    assert run_python(source, driver.name, driver.server.port, timeout=20) == "2\n"
+
+
 @only("psycopg")
 def test_django_tenants_shares_one_pool_and_keeps_tenants_apart(driver):
     source = """
