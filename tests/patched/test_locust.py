@@ -191,13 +191,15 @@ def test_a_bad_status_is_one_kind_of_failure_whatever_the_url(rig, site, base):
 @every_user
 def test_a_408_on_a_reused_connection_is_reported_and_not_sent_again(rig, base):
     def answer(sock):
-        for status in (b"200 OK", b"408 Request Timeout"):
-            sock.recv(4096)
-            sock.sendall(b"HTTP/1.1 %s\r\nContent-Length: 0\r\n\r\n" % status)
+        while sock.recv(4096):
+            sock.sendall(b"HTTP/1.1 %s\r\nContent-Length: 0\r\n\r\n" % next(statuses))
 
+    statuses = iter([b"200 OK", b"408 Request Timeout", b"202 Sent Again"])
     with ScriptedServer(answer) as server:
         client = rig.client(f"http://{server.host}:{server.port}", base)
         assert [client.get("/").status_code for _ in range(2)] == [200, 408]
+    # On libuv, stock urllib3 can take a healthy connection for a dropped one, and open another.
+    assert server.accepted == 1 or base is not GreenpoolUser
 
 
 @every_user
