@@ -22,6 +22,7 @@ from greenpool.integrations.urllib3.hooks import watch_exchanges
 from greenpool.integrations.urllib3.sockets import Socket, SocketChannel, SSLSocket, open_socket
 from greenpool.integrations.urllib3.support import is_supported
 from greenpool.wire import tcp
+from greenpool.wire.error_queue import isolate
 from greenpool.wire.http1 import Http1
 from greenpool.wire.private import botocore
 
@@ -201,6 +202,7 @@ class ConnectionMixin(ExchangeMixin):
             del late  # its traceback holds this frame
         if self.sock is not None:
             self.sock.settimeout(timeout)
+            isolate(self.sock)  # which a context of the program's own has not seen to
         if isinstance(getattr(self.sock, "socket", self.sock), (Socket, SSLSocket)):
             self._channel = SocketChannel(self.sock)
             self._exchange = Http1(self._channel, _MAX_HEADER_SIZE)
