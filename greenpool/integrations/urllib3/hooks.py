@@ -90,7 +90,7 @@ def watch_exchanges(stock: type) -> Watch:
         paths += ["middle.request", "middle.send"]
     return Watch(
         *paths,
-        *("reply.__init__", "reply.read", "response.__init__", "response.read"),
+        *("reply.__init__", "reply.read", "response.__init__", "response.read", "response.stream"),
         **classes,
         reply=http.client.HTTPResponse,
         response=urllib3.HTTPResponse,

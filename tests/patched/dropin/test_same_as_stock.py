@@ -165,6 +165,8 @@ READERS = {
     "read": lambda response: [response.read()],
     "read in parts": lambda response: iter(lambda: response.read(150_000), b""),
     "stream": lambda response: response.stream(4096),
+    "stream, decoded": lambda response: response.stream(100_000, decode_content=True),
+    "one piece, decoded": lambda response: [response.read(7, decode_content=True), response.read()],
     "lines": iter,
 }
 
@@ -201,6 +203,24 @@ def test_a_short_body_is_kept_in_its_error_or_allowed_on_request(size):
 
     with Recorder([reply(b"x" * (size + 3))[:-3], HANG_UP]) as server:
         assert same(case) == (http.client.IncompleteRead, size, 3, size)
+
+
+@pytest.mark.parametrize("size", [2, 5, 7])
+@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("ending", [[HANG_UP], []], ids=["cut", "silent"])
+def test_the_same_pieces_are_read_of_a_body_that_stops_early(size, decode, strict, ending):
+    def case():
+        pool = pool_for(server, maxsize=1, block=True)
+        response = pool.urlopen("GET", "/", preload_content=False, enforce_content_length=strict)
+        pieces = []
+        if not ending:
+            response.connection.sock.settimeout(0.001)
+        error = outcome(lambda: pieces.extend(response.stream(size, decode_content=decode)))
+        return pieces, error, response.tell(), response.closed, response.connection
+
+    with Recorder([reply(b"0123456789ab")[:-7], *ending]) as server:
+        same(case)
 
 
 @pytest.mark.parametrize("name", ["plain", "empty", "chunked", "gzip"])
@@ -329,6 +349,12 @@ def test_a_replaced_read_is_obeyed(owner, monkeypatch):
         shout(owner)
     with Recorder() as server:
         assert same(case) == b"OK"
+
+
+def test_a_replaced_stream_is_obeyed(monkeypatch):
+    monkeypatch.setattr(urllib3.HTTPResponse, "stream", lambda self, *args, **named: [b"own"])
+    with Recorder() as server:
+        assert same(lambda: requests.get(server.url).content) == b"own"
 
 
 def test_a_replaced_response_constructor_is_obeyed(monkeypatch):
