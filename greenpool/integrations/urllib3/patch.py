@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import gevent.events
-from urllib3 import HTTPConnectionPool, PoolManager, poolmanager
+from urllib3 import HTTPConnectionPool, PoolManager, connectionpool, poolmanager
 
 from greenpool.core.options import check_seconds
 from greenpool.integrations.urllib3.early_imports import mend_early_imports
@@ -16,7 +16,7 @@ from greenpool.integrations.urllib3.family import DropInOptions, Family
 from greenpool.integrations.urllib3.managers import remembering_keys
 from greenpool.integrations.urllib3.pools import PoolMixin, adopt
 from greenpool.integrations.urllib3.support import is_supported
-from greenpool.integrations.urllib3.urls import parsing_quickly
+from greenpool.integrations.urllib3.urls import encoding_quickly, parsing_quickly
 from greenpool.wire.private.requests import HELPERS
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class Patch(Family):
         self._replace(HTTPConnectionPool, "_get_timeout", self._adopting)
         self._replace(PoolManager, "connection_from_context", remembering_keys)
         self._replace(poolmanager, "parse_url", parsing_quickly)
+        self._replace(connectionpool, "_encode_target", encoding_quickly)
         if find_spec("requests") and is_supported(HELPERS):
             self._install_in_requests()
         mend_early_imports()

@@ -87,6 +87,17 @@ def test_a_manager_parses_urls_the_same():
     assert urllib3.poolmanager.parse_url is stock
 
 
+def test_a_pool_encodes_targets_the_same(monkeypatch):
+    def encoded(target):
+        return urllib3.connectionpool._encode_target(target)
+
+    rng = random.Random(3)
+    targets = ["/" + random_url(rng).partition("//")[2].partition("/")[2] for _ in range(1500)]
+    assert_same([partial(encoded, target) for target in targets])
+    monkeypatch.setattr(urllib3.util.url, "_encode_invalid_chars", lambda text, safe: "/own")
+    assert_same([partial(encoded, "/a")])
+
+
 def test_headers_are_merged_and_checked_the_same():
     def random_headers():
         names = [*["Accept", "accept", "X-A", "x-a"] * 4, "X:A", " X", "X\nA", "", b"X-B"]

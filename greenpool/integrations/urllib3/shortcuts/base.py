@@ -1,4 +1,4 @@
-"""Putting a short cut in front of a function."""
+"""Putting a short cut in the place of a function."""
 
 from __future__ import annotations
 
@@ -6,42 +6,36 @@ import http.cookiejar
 import os
 import urllib.request
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, update_wrapper
 from inspect import signature
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import requests
 import urllib3
 
 from greenpool.integrations.urllib3.hooks import Watch, is_original
 
-_LIBRARIES = {library.__name__: library for library in (http, os, requests, urllib, urllib3)}
+#: The functions that short cuts have replaced, by name.
+stock: Any = SimpleNamespace()
+
+#: Watches the functions that a short cut does not call. It is not taken while one is replaced.
+skipping = partial(Watch, http=http, os=os, requests=requests, urllib=urllib, urllib3=urllib3)
 
 
-class Shortcut:
-    """Stands in front of ``owner.name``. ``attempt`` takes that function, and then its arguments.
+class Shortcut(NamedTuple):
+    """``function`` takes the place of ``owner.name``, and leaves to it whatever is unusual."""
 
-    ``skips`` names the functions that the short cut does not call. While a program has replaced
-    any of them, the short cut is not taken.
-    """
+    owner: object
+    name: str
+    function: Callable[..., Any]
 
-    def __init__(self, owner: object, name: str, attempt: Callable[..., Any], *skips: str) -> None:
-        self.owner = owner
-        self.name = name
-        self._attempt = attempt
-        self._untouched = Watch(*skips, **_LIBRARIES).untouched if skips else True.__bool__
-
-    def wrap(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        """Return what should take the place of ``stock``: itself, unless it is the one we know."""
-        attempt, untouched = self._attempt, self._untouched
-        if not is_original(stock) or _parameters(stock) != _parameters(attempt)[1:]:
-            return stock
-
-        @wraps(stock)
-        def short_cut(*args: Any, **kwargs: Any) -> Any:
-            return attempt(stock, *args, **kwargs) if untouched() else stock(*args, **kwargs)
-
-        return short_cut
+    def wrap(self, found: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what should take the place of ``found``: itself, unless it is the one we know."""
+        if not is_original(found) or _parameters(found) != _parameters(self.function):
+            return found
+        setattr(stock, self.name, found)
+        return update_wrapper(self.function, found)
 
 
 def splits_cleanly(url: object) -> bool:

@@ -14,31 +14,47 @@ from requests.cookies import RequestsCookieJar, create_cookie
 from requests.structures import CaseInsensitiveDict
 
 from greenpool.integrations.urllib3.responses import FastResponse
-from greenpool.integrations.urllib3.shortcuts.base import Shortcut, splits_cleanly
+from greenpool.integrations.urllib3.shortcuts.base import Shortcut, skipping, splits_cleanly, stock
 
 #: Beyond this, the policy's own way of passing over whole domains is faster.
 _MAX_DOMAINS = 16
 _POLICY = DefaultCookiePolicy()
 
+_JAR = "requests.cookies.RequestsCookieJar"
+_extracting = skipping(f"{_JAR}.extract_cookies", f"{_JAR}.make_cookies")
+_adding = skipping(f"{_JAR}.add_cookie_header", f"{_JAR}._cookie_attrs")
+_choosing = skipping(
+    "http.cookiejar.Cookie.is_expired",
+    *(
+        f"http.cookiejar.DefaultCookiePolicy.{name}"
+        for name in vars(DefaultCookiePolicy)
+        if "return_ok" in name
+    ),
+)
+
 #: A URL's origin, if it has no login, and its path.
 _split_url = re.compile(r"(https?://[-\w.:]+)(/[^?#]*)", re.ASCII).match
 
 
-def _extract(stock: Any, /, jar: Any, request: Any, response: Any) -> None:
-    if type(jar) is RequestsCookieJar and type(response) is FastResponse:
+def _extract(jar: Any, request: Any, response: Any) -> None:
+    if (
+        type(jar) is RequestsCookieJar
+        and type(response) is FastResponse
+        and _extracting.untouched()
+    ):
         file: Any = response._original_response
         # Once ``msg`` has been made, a hook may have added cookies to it.
         if file and "msg" not in vars(file) and "\nset-cookie" not in file.reply.lowered:
             return
-    stock(jar, request, response)
+    stock.extract_cookies_to_jar(jar, request, response)
 
 
-def _header(stock: Any, /, jar: Any, request: Any) -> Any:
-    if type(jar) is not RequestsCookieJar or not splits_cleanly(request.url):
-        return stock(jar, request)
-    chosen = _choose(jar, request) if jar._cookies else []  # type: ignore[attr-defined]
+def _header(jar: Any, request: Any) -> Any:
+    chosen = None
+    if type(jar) is RequestsCookieJar and splits_cleanly(request.url) and _adding.untouched():
+        chosen = _choose(jar, request) if jar._cookies else []  # type: ignore[attr-defined]
     if chosen is None:
-        return stock(jar, request)
+        return stock.get_cookie_header(jar, request)
     if not chosen:
         return None
     chosen.sort(key=lambda cookie: -len(cookie.path))
@@ -52,7 +68,7 @@ def _choose(jar: Any, request: Any) -> list[Cookie] | None:
         return None
     if url is None or type(given) is not CaseInsensitiveDict or len(jar._cookies) > _MAX_DOMAINS:
         return None
-    if "host" in given._store or "cookie" in given._store:
+    if "host" in given._store or "cookie" in given._store or not _choosing.untouched():
         return None
     chosen, now = [], time.time()
     for domain, paths in jar._cookies.items():
@@ -90,21 +106,8 @@ def _goes_to(url: str, domain: str, path: str, secure: bool) -> bool:
     )
 
 
-_JAR = "requests.cookies.RequestsCookieJar"
-_EXTRACTING = (f"{_JAR}.extract_cookies", f"{_JAR}.make_cookies")
-_CHOOSING = (
-    f"{_JAR}.add_cookie_header",
-    f"{_JAR}._cookie_attrs",
-    "http.cookiejar.Cookie.is_expired",
-    *(
-        f"http.cookiejar.DefaultCookiePolicy.{name}"
-        for name in vars(DefaultCookiePolicy)
-        if "return_ok" in name
-    ),
-)
-
 SHORTCUTS = (
-    Shortcut(adapters, "extract_cookies_to_jar", _extract, *_EXTRACTING),
-    Shortcut(sessions, "extract_cookies_to_jar", _extract, *_EXTRACTING),
-    Shortcut(models, "get_cookie_header", _header, *_CHOOSING),
+    Shortcut(adapters, "extract_cookies_to_jar", _extract),
+    Shortcut(sessions, "extract_cookies_to_jar", _extract),
+    Shortcut(models, "get_cookie_header", _header),
 )

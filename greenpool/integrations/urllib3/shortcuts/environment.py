@@ -14,7 +14,7 @@ from typing import Any
 from requests import sessions, utils
 
 from greenpool.integrations.urllib3.hooks import with_globals
-from greenpool.integrations.urllib3.shortcuts.base import Shortcut, splits_cleanly
+from greenpool.integrations.urllib3.shortcuts.base import Shortcut, skipping, splits_cleanly, stock
 
 _urllib: Any = urllib.request
 _scan = _urllib.getproxies_environment
@@ -24,6 +24,10 @@ _environ: Any = os.environ
 _HOME, _NETRC = map(_environ.encodekey, ("HOME", "NETRC"))
 #: A process that has changed its user opens files as the new one.
 _AS_OPEN_DOES = os.access in os.supports_effective_ids
+
+_scanning = skipping("urllib.request.getproxies_environment")
+_bypassing = skipping("requests.utils.should_bypass_proxies")
+_looking = skipping("requests.utils.os.path.exists", "requests.utils.os.path.expanduser")
 
 #: The names in the environment, as it stores them, and those of them that concern proxies.
 _names: tuple[list[Any], list[str]] = ([], [])
@@ -39,10 +43,14 @@ def _proxy_variables() -> list[str]:
     return chosen
 
 
-def _proxies(stock: Any, /) -> Any:
+def _proxies() -> Any:
     # macOS and Windows also consult the system's settings, in a function of their own.
-    if stock is not _scan or _urllib.os.environ is not _environ:
-        return stock()
+    return _scan_quickly() if stock.getproxies is _scan else stock.getproxies()
+
+
+def _scan_quickly() -> Any:
+    if _urllib.os.environ is not _environ:
+        return _scan()
     if not (names := _proxy_variables()):
         return {}
     few = {
@@ -50,32 +58,36 @@ def _proxies(stock: Any, /) -> Any:
         for name in (*names, "REQUEST_METHOD")  # which makes urllib distrust HTTP_PROXY
         if (value := _environ.get(name)) is not None
     }
-    return with_globals(stock, os=SimpleNamespace(environ=few))()
+    return with_globals(_scan, os=SimpleNamespace(environ=few))()
 
 
-def _bypass(stock: Any, /, host: str, proxies: Any = None) -> Any:
-    return stock(host, _proxies(_urllib.getproxies_environment) if proxies is None else proxies)
+def _bypass(host: str, proxies: Any = None) -> Any:
+    if proxies is None and _scanning.untouched():
+        proxies = _scan_quickly()
+    return stock.proxy_bypass(host, proxies)
 
 
-def _proxies_for(stock: Any, /, url: str, no_proxy: Any = None) -> Any:
-    if no_proxy is None and splits_cleanly(url) and not _utils.getproxies():
+def _proxies_for(url: str, no_proxy: Any = None) -> Any:
+    usual = no_proxy is None and splits_cleanly(url) and _bypassing.untouched()
+    if usual and not _utils.getproxies():
         return {}
-    return stock(url, no_proxy)
+    return stock.get_environ_proxies(url, no_proxy)
 
 
-def _netrc_login(stock: Any, /, url: str, raise_errors: bool = False) -> Any:
+def _netrc_login(url: str, raise_errors: bool = False) -> Any:
     variables = _environ._data
     if (
         _utils.os.environ is not _environ
         or _utils.NETRC_FILES != _NETRC_FILES
         or _NETRC in variables
         or os.name != "posix"
+        or not _looking.untouched()
         or not (home := variables.get(_HOME))
     ):
-        return stock(url, raise_errors)
+        return stock.get_netrc_auth(url, raise_errors)
     for path in _netrc_paths(home):
         if os.access(path, os.F_OK, effective_ids=_AS_OPEN_DOES):
-            return stock(url, raise_errors)
+            return stock.get_netrc_auth(url, raise_errors)
     return None
 
 
@@ -84,11 +96,9 @@ def _netrc_paths(home: Any) -> list[str]:
     return [os.path.join(_environ.decodevalue(home), name) for name in _NETRC_FILES]
 
 
-_LOOKING = ("requests.utils.os.path.exists", "requests.utils.os.path.expanduser")
-
 SHORTCUTS = (
     Shortcut(utils, "getproxies", _proxies),
-    Shortcut(utils, "proxy_bypass", _bypass, "urllib.request.getproxies_environment"),
-    Shortcut(sessions, "get_environ_proxies", _proxies_for, "requests.utils.should_bypass_proxies"),
-    Shortcut(sessions, "get_netrc_auth", _netrc_login, *_LOOKING),
+    Shortcut(utils, "proxy_bypass", _bypass),
+    Shortcut(sessions, "get_environ_proxies", _proxies_for),
+    Shortcut(sessions, "get_netrc_auth", _netrc_login),
 )

@@ -10,17 +10,26 @@ from requests import PreparedRequest, adapters, models, sessions
 from requests.structures import CaseInsensitiveDict
 from urllib3 import HTTPHeaderDict
 
-from greenpool.integrations.urllib3.hooks import Watch
-from greenpool.integrations.urllib3.shortcuts.base import Shortcut, splits_cleanly
+from greenpool.integrations.urllib3.shortcuts.base import Shortcut, skipping, splits_cleanly, stock
 from greenpool.integrations.urllib3.urls import is_normal
 
 _is_plain_field = re.compile(r"[-\w]+\n[!-~][ -~]*", re.ASCII).fullmatch
-_fields = Watch("headers.__setitem__", headers=CaseInsensitiveDict)
+
+_SET_FIELD = "requests.structures.CaseInsensitiveDict.__setitem__"
+_fields = skipping(_SET_FIELD)
+_checking = skipping(_SET_FIELD, "requests.models.check_header_validity")
+_targeting = skipping("requests.PreparedRequest.path_url.fget")
+_normalizing = skipping(
+    "requests.models.parse_url",
+    "requests.models.requote_uri",
+    "requests.models.urlencode",
+    "requests.utils.quote",
+    "requests.utils.unquote_unreserved",
+    "requests.PreparedRequest._encode_params",
+)
 
 
-def _merge(
-    stock: Any, /, request_setting: Any, session_setting: Any, dict_class: Any = OrderedDict
-) -> Any:
+def _merge(request_setting: Any, session_setting: Any, dict_class: Any = OrderedDict) -> Any:
     if session_setting is None:
         return request_setting
     if type(request_setting) is dict:
@@ -33,31 +42,31 @@ def _merge(
             for key in [key for key, (_, value) in store.items() if value is None]:
                 del store[key]
             return _holding(store)
-    return stock(request_setting, session_setting, dict_class)
+    return stock.merge_setting(request_setting, session_setting, dict_class)
 
 
-def _prepare_url(stock: Any, /, self: Any, url: Any, params: Any) -> None:
+def _prepare_url(self: Any, url: Any, params: Any) -> None:
     normal = type(url) is str and type(params) in (dict, OrderedDict) and is_normal(url)
-    if not normal or type(self) is not PreparedRequest:
-        stock(self, url, params)
+    if not (normal and type(self) is PreparedRequest and _normalizing.untouched()):
+        stock.prepare_url(self, url, params)
     elif params and (query := self._encode_params(params)):
         self.url = f"{url}{'&' if normal['query'] else '?'}{query}"
     else:
         self.url = url
 
 
-def _prepare_headers(stock: Any, /, self: Any, headers: Any) -> None:
-    if type(headers) is CaseInsensitiveDict and _fields.untouched():
+def _prepare_headers(self: Any, headers: Any) -> None:
+    if type(headers) is CaseInsensitiveDict and _checking.untouched():
         for name, value in headers._store.values():
             if not (type(name) is type(value) is str and _is_plain_field(f"{name}\n{value}")):
                 break
         else:
             self.headers = _holding(headers._store.copy())
             return
-    stock(self, headers)
+    stock.prepare_headers(self, headers)
 
 
-def _fill(stock: Any, /, self: Any, data: Any = None, **kwargs: Any) -> None:
+def _fill(self: Any, data: Any = None, **kwargs: Any) -> None:
     if (
         type(self) is CaseInsensitiveDict
         and type(data) is HTTPHeaderDict
@@ -70,7 +79,7 @@ def _fill(stock: Any, /, self: Any, data: Any = None, **kwargs: Any) -> None:
     elif type(self) is CaseInsensitiveDict and data is None and not kwargs:
         self._store = OrderedDict()
     else:
-        stock(self, data, **kwargs)
+        stock.__init__(self, data, **kwargs)
 
 
 def _holding(store: Any) -> CaseInsensitiveDict[Any]:
@@ -79,44 +88,27 @@ def _holding(store: Any) -> CaseInsensitiveDict[Any]:
     return headers
 
 
-def _login_in(stock: Any, /, url: Any) -> Any:
-    return ("", "") if splits_cleanly(url) and "@" not in url else stock(url)
+def _login_in(url: Any) -> Any:
+    return ("", "") if splits_cleanly(url) and "@" not in url else stock.get_auth_from_url(url)
 
 
-def _target(stock: Any, /, self: Any, request: Any, proxies: Any) -> Any:
+def _target(self: Any, request: Any, proxies: Any) -> Any:
     url = type(request) is PreparedRequest and type(request.url) is str and is_normal(request.url)
-    if url and not vars(adapters)["select_proxy"](request.url, proxies):
+    if url and _targeting.untouched() and not vars(adapters)["select_proxy"](request.url, proxies):
         return url["target"]
-    return stock(self, request, proxies)
+    return stock.request_url(self, request, proxies)
 
 
-def _select_proxy(stock: Any, /, url: str, proxies: Any) -> Any:
-    return stock(url, proxies) if proxies or not splits_cleanly(url) else None
+def _select_proxy(url: str, proxies: Any) -> Any:
+    return stock.select_proxy(url, proxies) if proxies or not splits_cleanly(url) else None
 
 
 SHORTCUTS = (
     Shortcut(sessions, "merge_setting", _merge),
     Shortcut(CaseInsensitiveDict, "__init__", _fill),
-    Shortcut(
-        PreparedRequest,
-        "prepare_headers",
-        _prepare_headers,
-        "requests.models.check_header_validity",
-    ),
+    Shortcut(PreparedRequest, "prepare_headers", _prepare_headers),
+    Shortcut(PreparedRequest, "prepare_url", _prepare_url),
     Shortcut(models, "get_auth_from_url", _login_in),
-    Shortcut(
-        PreparedRequest,
-        "prepare_url",
-        _prepare_url,
-        "requests.models.parse_url",
-        "requests.models.requote_uri",
-        "requests.models.urlencode",
-        "requests.utils.quote",
-        "requests.utils.unquote_unreserved",
-        "requests.PreparedRequest._encode_params",
-    ),
-    Shortcut(
-        adapters.HTTPAdapter, "request_url", _target, "requests.PreparedRequest.path_url.fget"
-    ),
+    Shortcut(adapters.HTTPAdapter, "request_url", _target),
     Shortcut(adapters, "select_proxy", _select_proxy),
 )
