@@ -18,6 +18,7 @@ from gevent.hub import set_hub  # type: ignore[attr-defined]
 from gevent.monkey import get_original
 
 native_ident = get_original("_thread", "get_ident")
+start_native_thread = get_original("_thread", "start_new_thread")
 
 #: How long an ending thread lets the pools' greenlets finish, and then lets them be killed.
 TIME_TO_FINISH = 0.5

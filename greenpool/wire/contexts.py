@@ -11,9 +11,8 @@ from io import BytesIO
 from typing import Any
 from weakref import WeakSet
 
-from gevent.monkey import get_original
-
 from greenpool.forking import on_fork
+from greenpool.hubs import native_lock
 
 _ALPN_EXTENSION = b"\x00\x10"
 
@@ -65,7 +64,7 @@ class _Lock:
         on_fork(self, _Lock.renew)
 
     def renew(self) -> None:
-        self.native = get_original("_thread", "RLock")()
+        self.native = native_lock()
 
 
 _lock = _Lock()

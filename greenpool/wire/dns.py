@@ -11,20 +11,21 @@ from __future__ import annotations
 
 import _socket
 import copy
-from collections import OrderedDict, deque
+from _queue import Empty, SimpleQueue  # the native ones, whatever is patched
+from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
 import gevent
 from gevent import socket
 from gevent.event import Event
-from gevent.monkey import get_original
 from gevent.resolver.thread import Resolver as ThreadResolver
 
 from greenpool.forking import on_fork
+from greenpool.hubs import lock, post
 from greenpool.lookups import awaiting_dns
+from greenpool.threads import start_native_thread
 
 Address = tuple[int, tuple[Any, ...]]  # a family, and what ``connect`` takes
 
@@ -37,10 +38,6 @@ MAX_RECENT = 256
 MAX_THREADS = 128
 #: Seconds for which a thread waits for another question. Starting one costs more than a lookup.
 LINGER = 0.1
-
-_native_lock = get_original("_thread", "RLock")
-_native_signal = get_original("_thread", "allocate_lock")
-_start_thread = get_original("_thread", "start_new_thread")
 
 
 class _Lookup:
@@ -64,20 +61,16 @@ class _Resolver:
 
     def __init__(self) -> None:
         self._recent: OrderedDict[tuple[str, int], tuple[float, list[Any]]] = OrderedDict()
-        self._lock = _native_lock()
         self._running: dict[tuple[str, int, Any], _Lookup] = {}
-        self._queue: deque[_Lookup] = deque()
-        self._threads = 0
-        #: For each thread that has nothing to do, a lock whose release wakes it.
-        self._idle: list[Any] = []
+        self._start_afresh()
         on_fork(self, _Resolver._start_afresh)
 
     def _start_afresh(self) -> None:
-        """In a forked child, which has none of the threads that were to answer."""
-        self._lock = _native_lock()
-        self._queue.clear()
-        self._idle.clear()
+        """A forked child has none of the threads that were to answer."""
+        self._queue: SimpleQueue[_Lookup] = SimpleQueue()
         self._threads = 0
+        #: Threads with nothing to do or, below zero, questions that wait for a thread.
+        self._spare = 0
         while self._running:
             error = _socket.gaierror(_socket.EAI_AGAIN, "the process forked during the lookup")
             self._running.popitem()[1].answer = error
@@ -86,7 +79,7 @@ class _Resolver:
         """Yields."""
         hub, settled = gevent.get_hub(), Event()
         key = (host, family, None if _uses_system_resolver(hub) else hub)
-        with self._lock:
+        with lock:
             if (lookup := self._running.get(key)) is None:
                 lookup = _Lookup(*key)
                 self._ask(lookup)
@@ -102,7 +95,7 @@ class _Resolver:
                 settled.wait(max(SLOW - age % SLOW, 0.001))
         finally:
             awaiting_dns.discard(gevent.getcurrent())
-            with self._lock:
+            with lock:
                 del lookup.waiters[settled]
         if isinstance(lookup.answer, list):
             return lookup.answer
@@ -115,8 +108,8 @@ class _Resolver:
         return answer if monotonic() - when < RECENT else []
 
     def _repeat_if_due(self, lookup: _Lookup, age: float) -> None:
-        with self._lock:
-            busy = self._threads - len(self._idle)
+        with lock:
+            busy = self._threads - self._spare
             if lookup.repeats and age >= lookup.repeats[-1] and busy < MAX_THREADS / 2:
                 lookup.repeats.pop()
                 self._ask(lookup)
@@ -125,29 +118,27 @@ class _Resolver:
         if lookup.hub is not None:
             gevent.spawn(self._run, lookup, socket.getaddrinfo)
             return
-        if self._idle:
-            self._idle.pop().release()
-        elif self._threads < MAX_THREADS:
-            _start_thread(self._work, ())
+        if self._spare <= 0 and self._threads < MAX_THREADS:
+            start_native_thread(self._work, ())
             self._threads += 1
-        self._queue.append(lookup)
+        else:
+            self._spare -= 1
+        self._queue.put(lookup)
 
     def _work(self) -> None:
         """The body of a native thread, which must not make a hub."""
         while True:
-            with self._lock:
-                lookup = self._queue.popleft() if self._queue else None
-                if lookup is None:
-                    (call := _native_signal()).acquire()
-                    self._idle.append(call)
-            if lookup is not None:
-                self._run(lookup, _socket.getaddrinfo)
-            elif not call.acquire(timeout=LINGER):
-                with self._lock:
-                    if call in self._idle:  # or else it was called at the last moment
-                        self._idle.remove(call)
+            try:
+                self._run(self._queue.get(timeout=LINGER), _socket.getaddrinfo)
+            except Empty:
+                with lock:
+                    if self._spare > 0:  # or else a question came at the last moment
+                        self._spare -= 1
                         self._threads -= 1
                         return
+            else:
+                with lock:
+                    self._spare += 1
 
     def _run(self, lookup: _Lookup, ask: Callable[..., Any]) -> None:
         answer: list[Any] | Exception
@@ -155,15 +146,14 @@ class _Resolver:
             answer = list(ask(lookup.host, None, lookup.family, _socket.SOCK_STREAM))
         except Exception as error:
             answer = error.with_traceback(None)
-        with self._lock:
+        with lock:
             if lookup.answer is not None:
                 return
             self._remember((lookup.host, lookup.family), answer)
             lookup.answer = answer
             self._running.pop((lookup.host, lookup.family, lookup.hub), None)
             for settled, hub in lookup.waiters.items():
-                with suppress(AttributeError, TypeError, ValueError):  # the hub was destroyed
-                    hub.loop.run_callback_threadsafe(settled.set)
+                post(hub, settled.set)
 
     def _remember(self, name: tuple[str, int], answer: list[Any] | Exception) -> None:
         # Only a failure to get any reply leaves the last answer standing.

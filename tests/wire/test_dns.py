@@ -112,7 +112,7 @@ def test_one_thread_answers_questions_that_follow_each_other(names, monkeypatch)
     monkeypatch.setattr(dns, "LINGER", 30)
     for _ in range(5):
         assert dns.resolve("localhost", 80)
-        eventually(lambda: dns._resolver._idle)
+        eventually(lambda: dns._resolver._spare)
     assert dns._resolver._threads == 1
     monkeypatch.setattr(dns, "LINGER", 0)
     assert dns.resolve("localhost", 80)

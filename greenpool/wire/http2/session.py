@@ -9,6 +9,7 @@ from gevent.event import Event
 from jh2 import events
 from jh2.errors import ErrorCodes
 
+from greenpool.hubs import FOREVER
 from greenpool.wire.channel import Channel
 from greenpool.wire.errors import BadReply, NoReply, TooLarge, Unprocessed
 from greenpool.wire.http2.fields import Pair
@@ -146,7 +147,7 @@ class Session:
 
     def _await_settings(self) -> None:
         """Wait until the server allows a stream. One that is short of room may begin with none."""
-        keep_running = self.hub.loop.timer(1e8)
+        keep_running = self.hub.loop.timer(FOREVER)
         try:
             keep_running.start(self._answer.set)
             self._pump.send()
