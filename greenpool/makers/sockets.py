@@ -38,7 +38,8 @@ class SocketConnection(Connection[socket]):
         self._readable = tcp.readable_probe(sock.fileno())
         # A greeting that ends with a send is the maker's own affair.
         self._activity.unanswered = False
-        self._put_timeouts_back()
+        self._activity.user_timeout = read_timeout
+        self._put_settings_back()
 
     def is_open(self) -> bool:
         """Anything to read on an idle socket is an end, an error or somebody else's reply."""
@@ -57,8 +58,8 @@ class SocketConnection(Connection[socket]):
         activity = self._activity
         if error is not None or activity.unfinished or self.raw.closed:
             return False
-        if activity.altered:
-            self._put_timeouts_back()
+        if activity.altered and not self._put_settings_back():
+            return False
         return not (activity.unanswered and self._expect_reply)
 
     def fileno(self) -> int:
@@ -74,11 +75,10 @@ class SocketConnection(Connection[socket]):
         except OSError:
             return not self.raw.closed
 
-    def _put_timeouts_back(self) -> None:
+    def _put_settings_back(self) -> bool:
         self.raw.settimeout(self._read_timeout)
-        tcp.set_user_timeout(self.raw, self._read_timeout)
-        self._activity.user_timeout = self._read_timeout
         self._activity.altered = False
+        return self.raw.put_options_back()
 
 
 class TLSSocketConnection(SocketConnection):

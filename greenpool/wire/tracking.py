@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from gevent.socket import socket
@@ -16,15 +17,17 @@ _READS = ("recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg", "recvmsg_
 class Activity:
     """What has been done with a socket."""
 
-    __slots__ = ("altered", "unanswered", "unfinished", "user_timeout")
+    __slots__ = ("altered", "options", "unanswered", "unfinished", "user_timeout")
 
     def __init__(self) -> None:
         #: Calls that are still blocked, that failed or were interrupted, or that ended the stream.
         self.unfinished = 0
         #: Something was sent after the last read.
         self.unanswered = False
-        #: Its timeout was changed.
+        #: Its timeout or one of its options was changed.
         self.altered = False
+        #: What each option was before the borrower set it. ``None`` until the socket is pooled.
+        self.options: dict[tuple[int, int], bytes | None] | None = None
         self.user_timeout = float("inf")
 
 
@@ -73,6 +76,32 @@ class TrackedSocket(socket):
 
     def setblocking(self, flag: bool) -> None:
         self.settimeout(None if flag else 0.0)
+
+    def setsockopt(self, level: int, name: int, *value: Any) -> None:
+        """Set an option for this loan."""
+        options = self.activity.options
+        if options is not None and (level, name) not in options:
+            options[level, name] = self._option(level, name)
+            self.activity.altered = True
+        super().setsockopt(level, name, *value)
+
+    def put_options_back(self) -> bool:
+        """Undo the borrower's ``setsockopt`` calls, and say whether that worked."""
+        options, self.activity.options = self.activity.options or {}, {}
+        for (level, name), value in options.items():
+            if value is None:
+                return False
+            with suppress(OSError):
+                super().setsockopt(level, name, value)
+            if self._option(level, name) != value:  # Linux doubles a buffer's size, for example
+                return False
+        return True
+
+    def _option(self, level: int, name: int) -> bytes | None:
+        try:
+            return self.getsockopt(level, name, 256)
+        except OSError:
+            return None
 
     def shutdown(self, how: int) -> None:
         self.activity.unfinished += 1

@@ -287,7 +287,7 @@ class TestReuse:
                 sock.sendall(f"INCR {key}\r\n".encode())
         assert pool.stats().created == 1
         with open_pool().connection() as sock:
-            eventually(lambda: command(sock, f"GET {key}") == "5")
+            eventually(lambda: command(sock, f"INCRBY {key} 0") == "5")
 
     @pytest.mark.parametrize("timeout", [0, 0.01])
     def test_half_a_message_retires_even_a_write_only_socket(self, timeout):
@@ -298,6 +298,37 @@ class TestReuse:
                 with pytest.raises((BlockingIOError, TimeoutError)):
                     sock.sendall(bytes(32 << 20))
             assert pool.stats().size == 0
+
+
+class TestOptions:
+    @plain_and_tls
+    def test_a_borrowers_option_lasts_for_one_loan(self, open_pool):
+        pool, option = open_pool(), (socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        for _ in range(3):
+            with pool.connection() as sock:
+                assert sock.getsockopt(*option)
+                sock.setsockopt(*option, 0)
+                sock.setsockopt(*option, 0)
+                assert not sock.getsockopt(*option)
+        assert pool.stats().created == 1
+
+    @pytest.mark.linux
+    def test_one_that_cannot_be_undone_retires_the_socket(self, open_pool):
+        pool = open_pool()
+        with pool.connection() as first:
+            first.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        with pool.connection() as sock:
+            assert sock is not first
+
+    @pytest.mark.linux
+    @plain_and_tls
+    def test_those_of_on_connect_stay(self, open_pool):
+        option = (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+        pool = open_pool(on_connect=lambda sock: sock.setsockopt(*option, 7000))
+        for _ in range(2):
+            with pool.connection() as sock:
+                assert user_timeout(sock) == 7
+                sock.settimeout(600)
 
 
 class TestTimeouts:
