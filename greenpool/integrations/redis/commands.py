@@ -124,7 +124,7 @@ class Session:
             self._changed = True
             return
         for command in commands:
-            self._first = self._first or command[:2]
+            self._first = self._first or command[:3]
             self._sent += 1
             self._unanswered += 1
             if tuple(command) != ("HELLO",):  # with no arguments, it only asks

@@ -40,6 +40,7 @@ _WORTH_RECONNECTING = (redis.ConnectionError, redis.ReadOnlyError)
 #: What to do in place of each command that is no use with nothing after it on its connection.
 _ADVICE = {
     "SELECT": "make a pool with db=, or use `with redis.client() as client`",
+    "AUTH": "make a pool with username= and password=",
     "MULTI": "use pipeline()",
     "WATCH": "use pipeline()",
 }
@@ -274,11 +275,18 @@ class Handle(AbstractConnection):
         name = name_of(command)
         if name not in _ADVICE or is_closing_client():
             return
-        if name != "SELECT" or int(command[1] if command[1:] else -1) != int(self.db or 0):
-            raise redis.RedisError(
-                f"{name} would not apply to later commands, which use other connections:"
-                f" {_ADVICE[name]}"
-            )
+        if name == "SELECT" and int(command[1] if command[1:] else -1) == int(self.db or 0):
+            return
+        if name == "AUTH" and self._is_own_user(command[1] if command[2:] else "default"):
+            return
+        raise redis.RedisError(
+            f"{name} would not apply to later commands, which use other connections:"
+            f" {_ADVICE[name]}"
+        )
+
+    def _is_own_user(self, name: Any) -> bool:
+        encode = self.encoder.encode
+        return not self.credential_provider and encode(name) == encode(self.username or "default")
 
 
 class TCPHandle(Handle, redis.Connection):

@@ -187,6 +187,14 @@ def test_a_command_that_could_only_mislead_is_refused(client, command):
     assert stats(client).borrowed == 0
 
 
+def test_a_lone_auth_does_not_seem_to_take_rights_away(client):
+    client.acl_setuser("reader", enabled=True, passwords=["+secret"], commands=["+get"])
+    with pytest.raises(redis.RedisError, match="AUTH would not apply") as caught:
+        client.auth("secret", "reader")
+    assert "secret" not in str(caught.value)
+    assert client.auth("any password", "default")
+
+
 def test_a_dedicated_client_may_end_after_its_select(client):
     with pytest.raises(LookupError), client.client() as own:
         own.select(1)
