@@ -49,7 +49,7 @@ def connecting() -> Iterator[WeakSet[Any]]:
 def start_recording(raw: Any) -> None:
     if (opened := _opened.get()) is not None:
         opened.add(raw)
-        set_up_sql[raw] = []
+        set_up_sql.setdefault(raw, [])
 
 
 def hook(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -90,7 +90,10 @@ def _text(argument: Any, cursor: Any) -> str:
     """Give SQL as the server will see it, and of parameters at least the words."""
     if hasattr(argument, "as_string"):
         return str(argument.as_string(cursor))
-    return argument.decode(errors="replace") if isinstance(argument, bytes) else str(argument)
+    if isinstance(argument, bytes):
+        return argument.decode(errors="replace")
+    # No parameter must ever be taken for a statement.
+    return argument if isinstance(argument, str) else f"({argument})".replace(";", ",")
 
 
 class SocketModule:

@@ -18,7 +18,7 @@ from gevent.monkey import get_original
 from psycopg2 import errors, extensions
 
 from greenpool.forking import on_fork, sever
-from greenpool.makers.dbapi import psycopg2_copy, psycopg2_libpq
+from greenpool.makers.dbapi import psycopg2_blocking, psycopg2_libpq
 from greenpool.makers.dbapi.hooks import (
     addresses_of,
     hook,
@@ -155,7 +155,7 @@ class DriverConnection(LibpqConnection):
         self.raw.commit()
 
     def end_loan(self) -> bool:
-        psycopg2_copy.stop_blocking(self.raw)
+        psycopg2_blocking.stop_blocking(self.raw)
         return super().end_loan()
 
     def roll_back(self, *, check_writes: bool) -> bool:
@@ -270,4 +270,4 @@ psycopg2._connect = partial(_fail_over, psycopg2._connect)
 hook(psycopg2, "_connect", _connect)
 for _name in ("execute", "executemany", "callproc"):
     wrap_method(extensions.cursor, _name, _noting_errors)
-psycopg2_copy.allow_under(_callback)
+psycopg2_blocking.allow_under(_callback)

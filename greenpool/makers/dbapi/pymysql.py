@@ -1,28 +1,22 @@
-"""PyMySQL.
-
-A pool's connections get gevent sockets, patched or not. Their queries are followed, because
-PyMySQL does not keep track of whether a transaction is open.
-"""
+"""PyMySQL. A pool's connections get gevent sockets, patched or not."""
 
 from __future__ import annotations
 
 import io
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from weakref import ref
 
 import gevent
 import pymysql  # type: ignore[import-untyped]
 from gevent.socket import socket
 
 from greenpool.makers.dbapi import mysql
-from greenpool.makers.dbapi.hooks import SocketModule, hook, recording, start_recording, wrap_method
+from greenpool.makers.dbapi.hooks import SocketModule, hook, start_recording
 from greenpool.makers.dbapi.monitor import Session
 from greenpool.makers.dbapi.mysql import MySQLSession, Reset
+from greenpool.makers.dbapi.pymysql_queries import AUTOCOMMIT, IN_TRANSACTION, Queries
 from greenpool.makers.dbapi.server import ConnectionGroup, ServerConnection
 from greenpool.makers.dbapi.stream import Stream
 from greenpool.wire import tcp
@@ -30,107 +24,18 @@ from greenpool.wire.private.pymysql import CONNECTIONS
 
 CONNECTIONS.require()
 
-# Bits of the status that the server sends.
-_IN_TRANSACTION = 1
-_AUTOCOMMIT = 2
-
-_DEADLOCK = 1213
-_UNDONE = "nothing was committed: an earlier error made the server roll the transaction back"
-_READ_ONLY = (1290, 1792, 1836)
-
 # MySQL and MariaDB each have one or both spellings, depending on the version.
 _SHOW_ISOLATION = """SHOW SESSION VARIABLES WHERE Variable_name IN
     ('transaction_isolation', 'transaction_read_only', 'tx_isolation', 'tx_read_only')"""
-_SETS_ISOLATION = re.compile(r"\bset\b.*(isolation|read[\s_]+(only|write))", re.I | re.S)
-_COMMENT = r"/\*(?:[^*]|\*(?!/))*\*/|(?:--|#).*\n"
-_WRITES = re.compile(rf"(?:\s|{_COMMENT})*(?:insert|replace|update|delete)\b", re.I)
-_LONGEST_SET = 400
-_LONGEST_START = 4096
+#: The server then tells of writes that no count of rows shows, such as a function's in a SELECT.
+#: A reply with rows has no room for the news, and saying this again fetches it.
+_REPORT_TRANSACTIONS = "SET session_track_transaction_info = STATE"
 
 #: What an extra connection needs of the original's attributes.
 _LOGIN = (
     *("user", "password", "host", "port", "unix_socket", "bind_address", "server_public_key"),
     *("ssl", "ctx", "_ssl_required", "_auth_plugin_map", "client_flag"),
 )
-
-
-class _Queries:
-    """Follows one connection's queries. It holds the connection weakly, being held by it."""
-
-    def __init__(self, raw: Any) -> None:
-        self.running = 0
-        self.isolation_changed = False
-        #: The transaction that is open, if one is, has changed some rows.
-        self.wrote = False
-        #: The queries are one ``transaction()`` block, of which half must never be committed.
-        self.all_or_nothing = False
-        #: The server has rolled that block back, and the borrower has not called ``rollback``.
-        self.undone = False
-        self._raw = ref(raw.query.__self__)
-        self._query = raw.query.__func__
-        self._commit, self._rollback = raw.commit.__func__, raw.rollback.__func__
-        raw.query, raw.commit, raw.rollback = self.query, self.commit, self.rollback
-        raw.next_result = partial(self._run, raw.next_result.__func__)
-
-    def query(self, sql: Any, unbuffered: bool = False) -> int:
-        if self.undone:
-            raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
-        rows = self._run(self._query, sql, unbuffered)
-        raw: Any = self._raw()
-        if not rows or (not self.wrote and raw.server_status & _IN_TRANSACTION):
-            start = sql if isinstance(sql, str) else sql[:_LONGEST_START].decode("latin1")
-            if rows:
-                self.wrote = bool(_WRITES.match(start))  # with RETURNING, it looks like a SELECT
-            elif _SETS_ISOLATION.search(start, 0, _LONGEST_SET):
-                self.isolation_changed = True
-        return rows
-
-    def commit(self) -> None:
-        if self.undone:
-            raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
-        self._commit(self._raw())
-        self.wrote = False
-
-    def rollback(self) -> None:
-        self.undone = self.wrote = False
-        self._rollback(self._raw())
-
-    def _run(self, method: Callable[..., int], *args: Any, **kwargs: Any) -> int:
-        raw: Any = self._raw()
-        if not raw.server_status & _IN_TRANSACTION:
-            self.wrote = False
-        # PyMySQL takes the status from "OK" replies, but not from rows or errors, though a SELECT
-        # opens a transaction too. So the worst is assumed until the next "OK" says otherwise.
-        if not raw.server_status & _AUTOCOMMIT:
-            raw.server_status |= _IN_TRANSACTION
-        self.running += 1
-        try:
-            rows = method(raw, *args, **kwargs)
-        except (pymysql.MySQLError, UnicodeEncodeError) as error:
-            self._note_error(raw, error.args[0] if error.args else None)
-            raise
-        except BaseException:
-            # Half a query was sent, or half a reply is unread.
-            raw._force_close()
-            raise
-        finally:
-            self.running -= 1
-        if rows and not raw._result.field_count and raw.server_status & _IN_TRANSACTION:
-            self.wrote = True
-        return rows
-
-    def _note_error(self, raw: Any, code: object) -> None:
-        if code in _READ_ONLY and isinstance(pooled := DriverConnection.of(raw), DriverConnection):
-            pooled.write_refused = True
-        undone = code == _DEADLOCK
-        if self.all_or_nothing and self.wrote and raw.open and not undone:
-            # Other errors roll everything back only under some of the server's settings.
-            with suppress(pymysql.MySQLError):
-                raw.ping(reconnect=False)
-                undone = not raw.server_status & _IN_TRANSACTION
-        if undone:
-            self.undone, self.wrote = self.all_or_nothing, False
-        raw.server_status |= _IN_TRANSACTION
 
 
 class DriverConnection(ServerConnection):
@@ -147,7 +52,7 @@ class DriverConnection(ServerConnection):
         raw._rfile.close()
         self._sock = raw._sock = Stream(raw._sock)
         raw._rfile = io.BufferedReader(self._sock)
-        self._queries = _Queries(raw)
+        self._queries = Queries.of(raw)
         self._answer = b""
         super().__init__(raw, group, self._sock.waits)
 
@@ -174,14 +79,16 @@ class DriverConnection(ServerConnection):
     def in_transaction(self) -> bool:
         # A rollback also reads any results that a procedure has left.
         result = self.raw._result
-        return bool(self.raw.server_status & _IN_TRANSACTION or (result and result.has_next))
+        return bool(self.raw.server_status & IN_TRANSACTION or (result and result.has_next))
 
     def query(self, sql: str) -> list[Any]:
         return _query(self.raw, sql)
 
     def finish_set_up(self) -> None:
         raw = self.raw
-        self._autocommit = raw.server_status & _AUTOCOMMIT
+        self._queries.stop_recording()
+        self._autocommit = raw.server_status & AUTOCOMMIT
+        self._reports = self.group.guard_writes and _attempt(raw, _REPORT_TRANSACTIONS) is not None
         if not self._resets:
             pairs = self.query(_SHOW_ISOLATION)
             self._set_isolation = "SET " + ", ".join(f"SESSION {k} = '{v}'" for k, v in pairs)
@@ -202,33 +109,42 @@ class DriverConnection(ServerConnection):
         self._queries.all_or_nothing = True
 
     def commit(self) -> None:
+        self._end_transaction(self.raw.commit)
+
+    def roll_back(self, *, check_writes: bool) -> bool:
+        raw, queries = self.raw, self._queries
+        if check_writes and self._reports:
+            self._end_transaction(partial(raw.query, _REPORT_TRANSACTIONS))
+        wrote = check_writes and queries.has_written()
+        if not self._is_reset:
+            self._end_transaction(raw.rollback)
+        queries.forget_transaction()
+        return wrote
+
+    def _end_transaction(self, command: Callable[[], object]) -> None:
+        """Run ``command``, if possible with the reset, which rolls back, in the same write."""
         raw, result = self.raw, self.raw._result
         is_plain = not (self.write_refused or self._queries.undone or (result and result.has_next))
         if not (self._resets and is_plain and self.is_quiet()):
-            raw.commit()
+            command()
             return
-        # The reset goes in the same write. With no buffer, PyMySQL reads only its own answer.
+        # With no buffer, PyMySQL reads only its own answer.
         buffered, raw._rfile = raw._rfile, self._sock
         self._sock.trailer = self._reset.packets
         try:
-            raw.commit()
+            command()
         finally:
             if raw.open:
                 raw._rfile, raw.server_status = buffered, self._status
                 self._is_reset = self._resetting = True
                 self.ready = False
 
-    def roll_back(self, *, check_writes: bool) -> bool:
-        wrote = self._queries.wrote and self.raw.server_status & _IN_TRANSACTION
-        self.raw.rollback()
-        return bool(check_writes and wrote)
-
     def reset(self, raw: Any, error: BaseException | None) -> bool:
         self._queries.all_or_nothing = False
         # A shortcut for the usual case, in which there is nothing to undo.
         return (
             not (self.group.reset_session or error or self.write_refused or self._timeout_changed)
-            and raw.server_status & (_IN_TRANSACTION | _AUTOCOMMIT) == self._autocommit
+            and raw.server_status & (IN_TRANSACTION | AUTOCOMMIT) == self._autocommit
             and not self._queries.isolation_changed
             and (raw._result is None or not raw._result.has_next)
             and (raw.cursorclass, raw.autocommit_mode) == self._expected
@@ -242,7 +158,7 @@ class DriverConnection(ServerConnection):
         super().put_settings_back()
         if self.group.reset_session:  # the reset does the rest
             return
-        if self.raw.server_status & _AUTOCOMMIT != self._autocommit:
+        if self.raw.server_status & AUTOCOMMIT != self._autocommit:
             self.execute(f"SET autocommit = {int(bool(self._autocommit))}")
         if self._queries.isolation_changed:
             self.execute(self._set_isolation)
@@ -251,7 +167,7 @@ class DriverConnection(ServerConnection):
 
     def remember_session(self, set_up: list[str]) -> None:
         raw = self.raw
-        self._reset = Reset(partial(_attempt, raw), "\n".join(set_up), raw.encoding)
+        self._reset = Reset(partial(_attempt, raw), set_up, raw.encoding)
         self._status = raw.server_status
         self._character_set = {name: getattr(raw, name) for name in ("charset", "encoding")}
         self._converters = dict(raw.encoders), dict(raw.decoders)
@@ -325,6 +241,8 @@ def _create_connection(
 
 def _connect(original: Callable[..., None], raw: Any, *args: Any, **kwargs: Any) -> None:
     start_recording(raw)
+    Queries.of(raw)
+    raw.client_flag |= pymysql.constants.CLIENT.SESSION_TRACK
     if not raw.ssl:
         return original(raw, *args, **kwargs)
     from gevent.ssl import SSLSocket
@@ -348,4 +266,3 @@ pymysql.connections.socket = SocketModule(
     create_connection=_create_connection,
     socket=lambda *args: tcp.keep_from_children(socket(*args)),
 )
-wrap_method(pymysql.cursors.Cursor, "execute", recording)

@@ -1,4 +1,4 @@
-"""PyMySQL's private names, which only ``makers/dbapi/pymysql.py`` uses."""
+"""PyMySQL's private names, which only the modules named after it in ``makers/dbapi`` use."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ def _connections() -> Iterator[Entry]:
     from pymysql import connections  # type: ignore[import-untyped]
 
     connection = connections.Connection(defer_connect=True, ssl_disabled=True)
-    yield connection, "_sock _result _read_timeout _auth_plugin_map _force_close"
+    yield connection, "_sock _result _read_timeout _auth_plugin_map _force_close _read_ok_packet"
     yield connection, "ssl client_flag encoders decoders use_unicode autocommit_mode"
     yield connections, "socket"
-    yield connections.MySQLResult(connection), "unbuffered_active has_next field_count rows"
+    yield connections.MySQLResult(connection), "unbuffered_active has_next field_count rows message"
     # These are set only by connecting.
     used = connections.Connection.connect.__code__.co_names
     used += connections.Connection._request_authentication.__code__.co_names

@@ -31,6 +31,46 @@ def test_transaction_commits_and_a_plain_loan_says_that_it_did_not(
     assert pool.stats().created == 1
 
 
+@only("pymysql")
+@either_reset
+def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
+    driver, table, make_pool, reset_session
+):
+    insert = f"INSERT INTO {table} VALUES"
+    driver.admin(f"{insert} (0)")
+    function = "(x integer) RETURNS integer DETERMINISTIC"
+    driver.admin(f"CREATE FUNCTION add_{table}{function} BEGIN {insert} (x); RETURN x; END")
+    driver.admin(f"CREATE FUNCTION get_{table}{function} RETURN (SELECT max(n) FROM {table})")
+    driver.admin(f"CREATE PROCEDURE do_{table}() BEGIN {insert} (1); SELECT 1; END")
+    driver.admin(f"CREATE VIEW see_{table} AS SELECT add_{table}(1)")
+    pool = make_pool(reset_session=reset_session)
+
+    def borrow_for(*steps):
+        with pool.connection() as connection:
+            for step in steps:
+                with suppress(driver.module.IntegrityError):
+                    run(connection, step) if " " in step else getattr(connection, step)()
+
+    hidden, refused = f"SELECT add_{table}(1)", f"{insert} (0)"
+    for steps in (
+        [hidden],
+        [hidden, "ping", "SELECT 1"],
+        [hidden, refused],
+        [refused, hidden],
+        [f"DO add_{table}(1)"],
+        [f"CALL do_{table}"],
+        [f"SELECT * FROM see_{table}"],
+    ):
+        with pytest.raises(UncommittedWrites):
+            borrow_for(*steps)
+        borrow_for(f"SELECT get_{table}(1)")
+    borrow_for(refused, f"SELECT n FROM {table}")
+    borrow_for(hidden, "rollback", f"SELECT count(*) FROM {table}")
+    borrow_for(f"SELECT add_{table}(2)", "COMMIT WORK", f"SELECT count(*) FROM {table}")
+    assert driver.admin(f"SELECT sum(n) FROM {table}") == 2
+    assert pool.stats().created == 1
+
+
 def test_reads_and_settled_writes_end_a_plain_loan_quietly(driver, table, make_pool):
     pool = make_pool()
     for number, end in enumerate(["commit", "rollback"]):
