@@ -96,22 +96,21 @@ class Machine(H2Connection):  # type: ignore[misc]
             self._closed_streams[stream_id] = self.streams.pop(stream_id).closed_by
 
     def send_body(self, stream_id: int, body: memoryview, *, end: bool) -> None:
-        """Frame ``body``, which fits the windows.
-
-        Only the last frame of a stream changes its state, so the others are spared jh2's copies.
-        """
+        """Frame ``body``, which fits the windows. jh2 keeps the state, but would copy the data."""
         output, step = self._output, self.max_outbound_frame_size
         output.append(self.data_to_send())
-        for start in range(0, len(body), step):
-            piece = body[start : start + step]
-            if end and start + step >= len(body):
-                self.send_data(stream_id, piece, end_stream=True)
-                return
-            output += _FRAME_HEAD.pack(len(piece) << 8, 0, stream_id), piece
-            self.outbound_flow_control_window -= len(piece)
-            self.streams[stream_id].outbound_flow_control_window -= len(piece)
+        self.outbound_flow_control_window -= len(body)
+        self.streams[stream_id].outbound_flow_control_window -= len(body)
+        last = max(len(body) - 1, 0) // step * step
+        head = _FRAME_HEAD.pack(step << 8, 0, stream_id)
+        for start in range(0, last, step):
+            output += head, body[start : start + step]
+        if body or end:
+            flags = _END_STREAM if end else 0
+            output += _FRAME_HEAD.pack((len(body) - last) << 8, flags, stream_id), body[last:]
         if end:
             self.end_stream(stream_id)
+            self.clear_outbound_data_buffer()  # the last frame above says so already
 
     def take_output(self) -> bytes:
         data: bytes = self.data_to_send()
