@@ -2,8 +2,8 @@
 
 OpenSSL has one queue of errors for each thread, and so for all of its greenlets. It asks that the
 queue be empty before each read or write, or else it blames the old error for a call that would
-only have blocked. Python does not see to that, and from 3.13 on it leaves a broken pipe in the
-queue itself. Any other library that uses OpenSSL, such as libpq, may leave errors there too.
+only have blocked. Python does not see to that, and its recent releases leave a broken pipe there
+themselves. Any other library that uses OpenSSL, such as libpq, may leave errors too.
 
 Handshakes need no help, because OpenSSL empties the queue for them. Nothing here yields.
 """
@@ -19,13 +19,14 @@ from typing import Any
 def _openssls_own() -> Callable[[], object]:
     import ctypes
 
-    clear = ctypes.PyDLL(getattr(_ssl, "__file__", None)).ERR_clear_error
+    # A process may hold several copies of OpenSSL. This finds the one that ``ssl`` is linked to.
+    clear = ctypes.PyDLL(_ssl.__file__).ERR_clear_error
     clear.restype = None
     return clear
 
 
 def _by_failing() -> Callable[[], object]:
-    """Python empties the queue whenever it raises an ``SSLError``. That takes ten times as long."""
+    """Python empties the queue when it reports this refusal, which takes ten times as long."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unused = context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="localhost")
 
@@ -40,7 +41,7 @@ def _by_failing() -> Callable[[], object]:
 
 try:
     _clear = _openssls_own()
-except (AttributeError, ImportError, OSError, TypeError):  # this Python hides OpenSSL's functions
+except (AttributeError, ImportError, OSError):  # this Python hides OpenSSL's functions
     _clear = _by_failing()
 
 

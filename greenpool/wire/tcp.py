@@ -27,6 +27,7 @@ SocketT = TypeVar("SocketT", bound=socket)
 STAGGER = 250
 
 _POLLOUT = getattr(select, "POLLOUT", 4)
+_native_poll = get_original("select", "poll") if hasattr(select, "poll") else None
 _IN_PROGRESS = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
 
 
@@ -176,9 +177,9 @@ def readable_probe(descriptor: int) -> Callable[[], object]:
 
     gevent's own ``poll`` yields, and ``select`` fails on high descriptors.
     """
-    if not hasattr(select, "poll"):  # Windows, where ``select`` has no such limit
+    if _native_poll is None:  # Windows, where ``select`` has no such limit
         return lambda: get_original("select", "select")([descriptor], [], [], 0)[0]
-    poller = get_original("select", "poll")()
+    poller = _native_poll()
     poller.register(descriptor, select.POLLIN)
     return partial(poller.poll, 0)
 

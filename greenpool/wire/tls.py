@@ -49,6 +49,11 @@ class TLSSettings:
         self._paths = (authorities, *own)
         self._last: ssl.SSLContext | None = None
 
+    @property
+    def verifies(self) -> bool:
+        """Whether a server's certificate is checked."""
+        return self._verify if self._given is None else self._given.verify_mode != ssl.CERT_NONE
+
     def context(self) -> ssl.SSLContext:
         """Return the context, which is built anew only when one of its files has changed."""
         if self._given is not None:

@@ -52,8 +52,8 @@ def break_a_pipe(near, far):
 def leave_error():
     """Fails as another library that uses OpenSSL might."""
     try:
-        open_file = ctypes.PyDLL(getattr(_ssl, "__file__", None)).BIO_new_file
-    except (AttributeError, OSError, TypeError):
+        open_file = ctypes.PyDLL(_ssl.__file__).BIO_new_file
+    except (AttributeError, OSError):
         pytest.skip("this Python hides OpenSSL's functions")
     yield lambda: open_file(b"/no/such/file", b"r")
     error_queue._clear()
