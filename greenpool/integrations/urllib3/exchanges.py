@@ -120,6 +120,7 @@ class ExchangeMixin(_Stock):
             self._body_length += len(data) if is_bytes else _size_of(data)
         channel = self._channel
         if is_bytes and self._unhooked and channel is not None and not self._response_received:
+            channel.share_turn()
             channel.send_all(data)
         else:
             super().send(data)

@@ -1,12 +1,15 @@
-"""Noticing that a program has replaced code that the drop-in would skip."""
+"""Skipping a library's code, and noticing when a program has replaced what would be skipped."""
 
 from __future__ import annotations
 
 import _socket
 import http.client
+from collections.abc import Callable
+from functools import update_wrapper
+from inspect import signature
 from operator import attrgetter, is_
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import urllib3
 
@@ -54,6 +57,26 @@ def with_globals(function: FunctionType, **names: object) -> FunctionType:
     )
 
 
+#: The functions that short cuts have replaced, by name.
+stock: Any = SimpleNamespace()
+
+
+class Shortcut(NamedTuple):
+    """``function`` takes the place of ``owner.name``, and leaves to it whatever is unusual."""
+
+    owner: object
+    name: str
+    function: Callable[..., Any]
+
+    def wrap(self, found: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what should take the place of ``found``: itself, unless it is the one we know."""
+        ours = list(signature(self.function).parameters)
+        if not is_original(found) or list(signature(found).parameters) != ours:
+            return found
+        setattr(stock, self.name, found)
+        return update_wrapper(self.function, found)
+
+
 class Watch:
     """Watches some functions, each named by a dotted path that starts at one of ``roots``."""
 
@@ -79,14 +102,14 @@ class Watch:
         return self._untouched
 
 
-def watch_exchanges(stock: type) -> Watch:
+def watch_exchanges(kind: type) -> Watch:
     """Watch the methods that send a request and read its reply. Tracers replace them."""
     steps = ("request", "putrequest", "putheader", "endheaders", "send", "getresponse")
     # botocore's class has a request and a send of its own, which call urllib3's.
-    classes = {"stock": stock, "base": http.client.HTTPConnection}
+    classes = {"kind": kind, "base": http.client.HTTPConnection}
     paths = [f"{name}.{step}" for name in classes for step in steps]
-    if stock.__module__ != urllib3.connection.__name__:
-        classes["middle"] = stock.__bases__[-1]
+    if kind.__module__ != urllib3.connection.__name__:
+        classes["middle"] = kind.__bases__[-1]
         paths += ["middle.request", "middle.send"]
     return Watch(
         *paths,

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import gevent.events
-from urllib3 import HTTPConnectionPool, PoolManager, connectionpool, poolmanager
+from urllib3 import HTTPConnectionPool, PoolManager
 
 from greenpool.core.options import check_seconds
 from greenpool.integrations.urllib3.early_imports import mend_early_imports
 from greenpool.integrations.urllib3.family import DropInOptions, Family
+from greenpool.integrations.urllib3.hooks import Shortcut
 from greenpool.integrations.urllib3.managers import remembering_keys
 from greenpool.integrations.urllib3.pools import PoolMixin, adopt
 from greenpool.integrations.urllib3.support import is_supported
-from greenpool.integrations.urllib3.urls import encoding_quickly, parsing_quickly
+from greenpool.integrations.urllib3.urls import SHORTCUTS
 from greenpool.wire.private.requests import HELPERS
 
 if TYPE_CHECKING:
@@ -61,8 +62,7 @@ class Patch(Family):
         # pools that exist already are caught too, and botocore need not be imported.
         self._replace(HTTPConnectionPool, "_get_timeout", self._adopting)
         self._replace(PoolManager, "connection_from_context", remembering_keys)
-        self._replace(poolmanager, "parse_url", parsing_quickly)
-        self._replace(connectionpool, "_encode_target", encoding_quickly)
+        self._take(SHORTCUTS)
         if find_spec("requests") and is_supported(HELPERS):
             self._install_in_requests()
         mend_early_imports()
@@ -73,14 +73,17 @@ class Patch(Family):
         import requests.api
 
         from greenpool.integrations.requests import SharingSessions
-        from greenpool.integrations.urllib3.shortcuts import SHORTCUTS
+        from greenpool.integrations.urllib3.shortcuts import SHORTCUTS as IN_REQUESTS
 
-        for shortcut in SHORTCUTS:
-            self._replace(shortcut.owner, shortcut.name, shortcut.wrap)
+        self._take(IN_REQUESTS)
         if idle := self._shared_idle:
             self._replace(
                 requests.api, "sessions", lambda stock: SharingSessions(stock, self, idle)
             )
+
+    def _take(self, shortcuts: Iterable[Shortcut]) -> None:
+        for shortcut in shortcuts:
+            self._replace(shortcut.owner, shortcut.name, shortcut.wrap)
 
     def _replace(self, owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
         def put_back() -> None:

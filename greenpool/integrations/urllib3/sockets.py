@@ -136,10 +136,12 @@ class SocketChannel(Channel):
         """Send ``data``, without listening meanwhile. May yield."""
         try:
             while data:
-                self.share_turn()  # a fast reader never makes us wait
                 piece = data if len(data) <= _MOST_AT_ONCE else memoryview(data)[:_MOST_AT_ONCE]
-                if count := self.send_nowait(piece):
-                    data = b"" if count == len(data) else memoryview(data)[count:]
+                if (count := self.send_nowait(piece)) == len(data):
+                    return
+                if count:
+                    data = memoryview(data)[count:]
+                    self.share_turn()  # a fast reader never makes us wait
                 else:
                     self._follow_timeout()
                     self.wait_to_send(or_read=False)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import urllib3
 from urllib3.util import Url
 
-from greenpool.integrations.urllib3.hooks import Watch, is_original
+from greenpool.integrations.urllib3.hooks import Shortcut, Watch, stock
 
 _TARGET = (
     r"(?P<path>(?!//)(?:/(?!\.)[-\w.~!$&'()*+,=:@]*)+)(?:\?(?P<query>[-\w.~!$&'()*+,;=:@/?]+))?"
@@ -27,25 +25,19 @@ is_normal = re.compile(
 _encoding = Watch("util.url._encode_invalid_chars", util=urllib3.util)
 
 
-def parsing_quickly(stock: Callable[[str], Url]) -> Callable[[str], Url]:
-    """Wrap urllib3's ``parse_url``, unless a program has put its own in that place."""
-
-    @wraps(stock)
-    def parse_url(url: Any) -> Url:
-        if not (normal := type(url) is str and _encoding.untouched() and is_normal(url)):
-            return stock(url)
-        scheme, host, port, _, path, query = normal.groups()
-        return Url._make((scheme, None, host, port and int(port), path, query, None))
-
-    return parse_url if is_original(stock) else stock
+def _parse(url: Any) -> Any:
+    if not (normal := type(url) is str and _encoding.untouched() and is_normal(url)):
+        return stock.parse_url(url)
+    scheme, host, port, _, path, query = normal.groups()
+    return Url._make((scheme, None, host, port and int(port), path, query, None))
 
 
-def encoding_quickly(stock: Callable[[str], str]) -> Callable[[str], str]:
-    """Wrap urllib3's ``_encode_target``, unless a program has put its own in that place."""
+def _encode(target: Any) -> Any:
+    normal = type(target) is str and _encoding.untouched() and _is_normal_target(target)
+    return target if normal else stock._encode_target(target)
 
-    @wraps(stock)
-    def _encode_target(target: str) -> str:
-        usual = type(target) is str and _is_normal_target(target) and _encoding.untouched()
-        return target if usual else stock(target)
 
-    return _encode_target if is_original(stock) else stock
+SHORTCUTS = (
+    Shortcut(urllib3.poolmanager, "parse_url", _parse),
+    Shortcut(urllib3.connectionpool, "_encode_target", _encode),
+)

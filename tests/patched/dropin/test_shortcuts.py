@@ -15,6 +15,7 @@ import urllib3
 
 import greenpool
 from greenpool.integrations.urllib3.shortcuts import SHORTCUTS
+from greenpool.integrations.urllib3.urls import SHORTCUTS as IN_URLLIB3
 from tests.recorder import Recorder, reply
 
 DROP_IN = "greenpool.integrations.urllib3"
@@ -43,8 +44,9 @@ def assert_same(cases):
 
 def test_every_short_cut_fits_the_installed_requests_and_is_undone():
     def functions():
-        return [getattr(shortcut.owner, shortcut.name) for shortcut in SHORTCUTS]
+        return [getattr(shortcut.owner, shortcut.name) for shortcut in shortcuts]
 
+    shortcuts = (*SHORTCUTS, *IN_URLLIB3)
     before = functions()
     with greenpool.patch_urllib3():
         assert [function.__wrapped__ for function in functions()] == before

@@ -13,8 +13,9 @@ from requests import adapters, models, sessions
 from requests.cookies import RequestsCookieJar, create_cookie
 from requests.structures import CaseInsensitiveDict
 
+from greenpool.integrations.urllib3.hooks import Shortcut, stock
 from greenpool.integrations.urllib3.responses import FastResponse
-from greenpool.integrations.urllib3.shortcuts.base import Shortcut, skipping, splits_cleanly, stock
+from greenpool.integrations.urllib3.shortcuts.base import skipping, splits_cleanly
 
 #: Beyond this, the policy's own way of passing over whole domains is faster.
 _MAX_DOMAINS = 16

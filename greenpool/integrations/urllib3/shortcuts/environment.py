@@ -13,8 +13,8 @@ from typing import Any
 
 from requests import sessions, utils
 
-from greenpool.integrations.urllib3.hooks import with_globals
-from greenpool.integrations.urllib3.shortcuts.base import Shortcut, skipping, splits_cleanly, stock
+from greenpool.integrations.urllib3.hooks import Shortcut, stock, with_globals
+from greenpool.integrations.urllib3.shortcuts.base import skipping, splits_cleanly
 
 _urllib: Any = urllib.request
 _scan = _urllib.getproxies_environment

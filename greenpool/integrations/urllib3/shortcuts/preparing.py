@@ -10,7 +10,8 @@ from requests import PreparedRequest, adapters, models, sessions
 from requests.structures import CaseInsensitiveDict
 from urllib3 import HTTPHeaderDict
 
-from greenpool.integrations.urllib3.shortcuts.base import Shortcut, skipping, splits_cleanly, stock
+from greenpool.integrations.urllib3.hooks import Shortcut, stock
+from greenpool.integrations.urllib3.shortcuts.base import skipping, splits_cleanly
 from greenpool.integrations.urllib3.urls import is_normal
 
 _is_plain_field = re.compile(r"[-\w]+\n[!-~][ -~]*", re.ASCII).fullmatch
