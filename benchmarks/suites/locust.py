@@ -18,6 +18,10 @@ from tests.servers.content import SMALL_BODY, file_content
 
 BUSY_USERS = 50
 CROWD = 5000
+#: Seconds between the steps of a ramp.
+STEP_PAUSE = 0.02
+#: A pool goes dormant after a round with no borrow, which is within this many seconds.
+UNTIL_DORMANT = 3
 PATHS = [f"/items/{number * 7919}?page={number % 97}" for number in range(4999)]
 
 
@@ -48,9 +52,12 @@ class Swarm:
 
         self.runner = Environment(user_classes=[Visitor]).create_local_runner()
 
-    def run(self):
-        """Start the users, and return how many requests Locust counted."""
-        self.runner.spawn_users({"Visitor": self.users})
+    def run(self, step=None):
+        """Start the users, ``step`` at a time if given, and return how many requests Locust counted."""
+        for started in range(0, self.users, step := step or self.users):
+            if started:
+                gevent.sleep(STEP_PAUSE)
+            self.runner.spawn_users({"Visitor": min(step, self.users - started)})
         self.done.wait()
         stats = self.runner.stats.total
         if stats.num_failures or stats.num_requests < self.total:
@@ -78,18 +85,18 @@ def crowd_of(base, url):
     return Swarm(base, url, None, scaled(CROWD), scaled(CROWD), pause=3600)
 
 
-def start_up(url):
-    """From nothing until each user has had its first reply. Stopping them is not timed."""
-    work = f"Starting {CROWD:,} Locust users, each with a connection"
+def start_up(work, url, rounds, step=None, linger=0):
+    """From nothing until ``linger`` seconds after the last user's first reply."""
     if not wanted(work):
         return None
     samples = {GreenpoolUser: [], FastHttpUser: []}
-    for turn in range(3 if settings.quick else 5):
+    for turn in range(3 if settings.quick else rounds):
         for base in list(samples)[:: -1 if turn % 2 else 1]:
             gc.collect()
             with crowd_of(base, url) as swarm:
                 started = time.process_time()
-                users = swarm.run()
+                users = swarm.run(step)
+                gevent.sleep(linger)
                 samples[base].append((time.process_time() - started) * 1e6 / users)
     ours, theirs = (sorted(costs)[len(costs) // 2] for costs in samples.values())
     return Row(work, ours, "µs", {"FastHttpUser": theirs}, "FastHttpUser", target=1)
@@ -99,7 +106,7 @@ def idle_share(url):
     """The percentage of a core that the process uses once every user is waiting."""
     with crowd_of(GreenpoolUser, url) as swarm:
         swarm.run()
-        gevent.sleep(3)  # A pool goes dormant after a round with no borrow.
+        gevent.sleep(UNTIL_DORMANT)
         wall, cpu = time.monotonic(), time.process_time()
         gevent.sleep(1 if settings.quick else 5)
         return 100 * (time.process_time() - cpu) / (time.monotonic() - wall)
@@ -138,7 +145,9 @@ def run():
             {"FastHttpUser": busy(FastHttpUser, nginx.url, context, 5000, **large)},
             rounds=5,
         )
-        yield start_up(nginx.url)
+        yield start_up(f"Starting {CROWD:,} Locust users, each with a connection", nginx.url, 5)
+        work = f"Ramping up to {CROWD:,} Locust users, 100 at a time, until all are idle"
+        yield start_up(work, nginx.url, 3, step=100, linger=UNTIL_DORMANT)
         work = f"{CROWD:,} idle Locust users"
         yield measure(f"{work}: CPU", lambda: idle_share(nginx.url), "% of a core", limit=1)
         for base in (GreenpoolUser, FastHttpUser):
