@@ -53,7 +53,7 @@ class Swarm:
         self.runner = Environment(user_classes=[Visitor]).create_local_runner()
 
     def run(self, step=None):
-        """Start the users, ``step`` at a time if given, and return how many requests Locust counted."""
+        """Start the users, ``step`` at a time, and return how many requests Locust counted."""
         for started in range(0, self.users, step := step or self.users):
             if started:
                 gevent.sleep(STEP_PAUSE)
