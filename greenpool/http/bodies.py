@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import weakref
 from array import array
 from collections import deque
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, MappingView, Set, Sized
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
+from tempfile import SpooledTemporaryFile
 from typing import Any
 from urllib.parse import quote_plus
 
@@ -18,6 +20,7 @@ from urllib3.filepost import choose_boundary
 from greenpool.http.errors import InvalidRequest
 from greenpool.wire.framing import BLOCK_SIZE, pieces_of
 from greenpool.wire.messages import field_line
+from greenpool.wire.waiting import Turn
 
 SPENT = "the body is a stream that was read already, so it cannot be sent again"
 
@@ -241,8 +244,7 @@ def _part(
 ) -> tuple[str, bytes | Upload]:
     """Return one part's headers and its content."""
     if hasattr(content, "read"):
-        upload = Upload(content)
-        content = upload if (upload.length or 0) > BLOCK_SIZE else content.read()
+        content = _file_content(content)
     elif filename and isinstance(content, os.PathLike):
         raise TypeError(f"file {name!r} is a path: open it, in binary mode")
     if isinstance(content, (bytearray, memoryview)):
@@ -260,6 +262,25 @@ def _part(
     part = RequestField(name, b"", filename, fields)
     part.make_multipart(content_type=content_type or (filename and guess_content_type(filename)))
     return part.render_headers(), content
+
+
+def _file_content(file: Any) -> bytes | Upload:
+    """Return a small file's bytes, or a stream of known length. May yield.
+
+    One that cannot be measured is first copied to a temporary file, since many servers take a
+    form that comes in chunks for an empty one.
+    """
+    upload = Upload(file)
+    if upload.length is None:
+        with ExitStack() as stack:
+            spool, turn = stack.enter_context(SpooledTemporaryFile(BLOCK_SIZE)), Turn()
+            for piece in pieces_of(file):
+                spool.write(piece)
+                turn.share()
+            spool.seek(0)
+            upload = Upload(spool)
+            weakref.finalize(upload, stack.pop_all().close)
+    return upload if (upload.length or 0) > BLOCK_SIZE else upload.read()
 
 
 def multipart_line(given: str, implied: str) -> str:

@@ -78,7 +78,6 @@ class Client(Settings):
         stream: bool = False,
     ) -> Response:
         """Make a call. Yields. Raises a :class:`RequestError`, but not for a status code."""
-        started = monotonic()
         request = _new(Request)
         request._body = None
         call = Call()
@@ -87,10 +86,16 @@ class Client(Settings):
             seconds, call.connect_timeout = (
                 self._timeout if timeout is None else check_timeout(timeout)
             )
+            request.timeout = seconds
+            request.deadline = monotonic() + seconds
             request._method = method if method in _METHODS else token(method, "method").upper()
             lines = self._aim(request, url, params)
             if data is not None or json is not None or files:
-                body, kind = encode_body(data, json, files)
+                if files:
+                    with request.time_limit():  # reading one can block
+                        body, kind = encode_body(data, json, files)
+                else:
+                    body, kind = encode_body(data, json, None)
                 request._body = body or None
                 if kind and "content-type" not in lines:
                     lines["content-type"] = f"Content-Type: {kind}\r\n"
@@ -107,8 +112,6 @@ class Client(Settings):
         except (ValueError, TypeError) as error:
             where = request.origin.key if hasattr(request, "origin") else ""
             raise InvalidRequest(str(error), where) from None
-        request.timeout = seconds
-        request.deadline = started + seconds
         request.stream = stream
         call.follows = allow_redirects
         response = call.send(request)

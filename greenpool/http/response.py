@@ -185,7 +185,10 @@ class Response:
 
     @property
     def encoding(self) -> str:
-        """The charset for ``text``: that of ``Content-Type``, or else UTF-8. It can be set."""
+        """The charset for ``text``: that of ``Content-Type``, or else UTF-8.
+
+        It can be set, and ``None`` goes back to that rule.
+        """
         if self._encoding is None:
             self._encoding = _text_encoding("".join(self._reply.values("content-type")[-1:]))
         return self._encoding

@@ -193,6 +193,28 @@ def test_a_large_file_is_never_held_in_memory(client, front, argument):
     assert peak < 5 << 20
 
 
+def test_a_file_that_cannot_seek_is_never_held_in_memory(new_client, front):
+    blocks = iter([MEGABYTE[:65536]] * 256)
+    pipe = SimpleNamespace(read=lambda size: next(blocks, b""))
+    tracemalloc.start()
+    try:
+        received = new_client(front.url).post("/upload", files={"f": pipe}).content
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
+    assert 0 < int(received) - (16 << 20) < 500
+
+
+@pytest.mark.parametrize("content", ["", "é", "é" * 300_000], ids=len)
+def test_a_file_that_cannot_seek_is_measured_and_can_be_sent_again(direct, server, content):
+    server.answer(redirect("/again", 307))
+    direct.post("/", files={"f": SimpleNamespace(read=io.StringIO(content).read)})
+    first, second = server.requests
+    assert parts_of(first)[0][3] == content.encode()
+    assert second.body == first.body
+    assert first.headers["content-length"] == str(len(first.body))
+
+
 def test_an_upload_that_is_turned_down_gives_the_reply(client):
     assert client.post("/small-upload", file_content("10m")).status_code == 413
     assert client.get("/").ok

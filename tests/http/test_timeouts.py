@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from types import SimpleNamespace
 
 import gevent
 import pytest
@@ -87,6 +88,13 @@ def test_a_stuck_or_endless_source_times_an_upload_out(client):
     times_out(client.put, "/upload", iter(stall, b"never"))
     times_out(client.put, "/upload", itertools.repeat(b"x"))
     assert client.get("/").content == SMALL_BODY
+
+
+@pytest.mark.parametrize("read", [stall, lambda size: b"x"], ids=["stuck", "endless"])
+def test_a_stuck_or_endless_file_times_a_form_out(direct, read):
+    with pytest.raises(RequestTimeout) as caught:
+        direct.post("/", files={"f": SimpleNamespace(read=read)}, timeout=0.05)
+    assert not caught.value.sent
 
 
 def test_each_read_of_a_stream_has_the_whole_timeout(direct, server):
