@@ -4,6 +4,7 @@ An ordinary call has a new URL and a request header of its own, and reads one he
 and the body.
 """
 
+from functools import partial
 from urllib.parse import quote
 
 import requests
@@ -163,17 +164,20 @@ def events(nginx):
         stream = "".join(f"id: {n}\ndata: {n:x>{size}}\n\n" for n in range(count))
         (nginx.root / path[1:]).write_text(stream)
 
-        def ours(path=path, size=size):
+        def parsed(path=path, size=size):
             found = client.get(path, stream=True).iter_events()
             return sum(len(event.data) == size for event in found)
 
-        def theirs(path=path, size=size):
-            lines = session.get(nginx.url + path, stream=True).iter_lines(65536)
+        def in_lines(caller, url=nginx.url + path, size=size):
+            lines = caller.get(url, stream=True).iter_lines(65536)
             return sum(len(line.decode().removeprefix("data: ")) == size for line in lines)
 
-        if not ours() == theirs() == count:
+        ours, theirs = partial(in_lines, client), partial(in_lines, session)
+        if not parsed() == ours() == theirs() == count:
             raise AssertionError("a wrong reply")
-        yield compare(f"an event of {size:,} bytes", ours, {"requests' iter_lines": theirs})
+        peer = {"requests' iter_lines": theirs}
+        yield compare(f"an event of {size:,} bytes", parsed, peer, target=1)
+        yield compare(f"an event of {size:,} bytes, only cut into lines", ours, peer, target=1)
 
 
 def run():

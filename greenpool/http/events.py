@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from greenpool.http.lines import split
@@ -12,6 +13,8 @@ from greenpool.wire.errors import TooLarge
 
 #: More digits than this make a delay of centuries.
 _MAX_RETRY_DIGITS = 15
+#: A named tuple's own constructor is written in Python, which a stream of small events would feel.
+_new = tuple.__new__
 
 
 class Event(NamedTuple):
@@ -35,10 +38,10 @@ def parse_events(pieces: Iterable[bytes], limit: float) -> Iterator[Event]:
     size = 0
     kind = last_id = ""
     retry = None
-    for line in split(text, "\n", limit, unended=False):
+    for line in chain.from_iterable(split(text, "\n", limit, unended=False)):
         if not line:
             if data:
-                yield Event("\n".join(data), kind or "message", last_id, retry)
+                yield _new(Event, ("\n".join(data), kind or "message", last_id, retry))
             data, size, kind = [], 0, ""
             continue
         name, _, value = line.partition(":")
@@ -61,4 +64,5 @@ def _with_line_feeds(pieces: Iterable[str]) -> Iterator[str]:
     for piece in pieces:
         rest = piece.removeprefix("\n") if after_return else piece
         after_return = piece.endswith("\r")
-        yield rest.replace("\r\n", "\n").replace("\r", "\n")
+        # Looking for one character is far quicker than looking for two.
+        yield rest.replace("\r\n", "\n").replace("\r", "\n") if "\r" in rest else rest

@@ -7,10 +7,11 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import lru_cache
 from http.client import responses
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast, overload
 
 from urllib3 import HTTPHeaderDict
 
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
-_T = TypeVar("_T")
 # The standard library's parser takes quadratic time: 40 s for a header within the limit.
 _find_charset = re.compile(r"""(?i);\s*charset\s*=\s*["']?([^\s;,"']{1,40})""").search
 
@@ -266,13 +266,7 @@ class Response:
         self, chunk_size: int | None = None, decode_unicode: bool = False, delimiter: Any = None
     ) -> Iterator[Any]:
         """Give each line as soon as it is whole, without its LF or CRLF. Yields."""
-        newline: Any = "\n" if decode_unicode else b"\n"
-        pieces = self.iter_content(chunk_size, decode_unicode)
-        lines = self._within_limit(split(pieces, delimiter or newline, self._limit()))
-        if delimiter:
-            return lines
-        carriage_return = "\r" if decode_unicode else b"\r"
-        return (line.removesuffix(carriage_return) for line in lines)
+        return self._lines(self.iter_content(chunk_size, decode_unicode), decode_unicode, delimiter)
 
     def iter_events(self) -> Iterator[Event]:
         """Give each server-sent event as soon as it is whole. Yields.
@@ -283,8 +277,9 @@ class Response:
             self._let_go()
             self.raise_for_status()
         event = None
-        for event in self._within_limit(parse_events(self._pieces(None), self._limit())):
-            yield event
+        with self._limit_enforced():
+            for event in parse_events(self._pieces(None), self._limit()):
+                yield event
         kind = self.headers.get("content-type", "").partition(";")[0].strip().lower()
         if event is None and kind != "text/event-stream" and self.status_code != 204:
             message = f"the reply is no stream of events: it is a {self.status_code} of {kind!r}"
@@ -335,15 +330,26 @@ class Response:
             size = size or len(content)
             yield from (content[start : start + size] for start in range(0, len(content), size))
 
+    def _lines(self, pieces: Iterator[Any], text: bool, delimiter: Any) -> Iterator[Any]:
+        carriage_return, newline = ("\r", "\n") if text else (b"\r", b"\n")
+        with self._limit_enforced():
+            for lines in split(pieces, delimiter or newline, self._limit()):
+                if delimiter:
+                    yield from lines
+                else:
+                    for line in lines:
+                        yield line.removesuffix(carriage_return)
+
     def _origin(self) -> str:
         return "" if self._request is None else self._request.origin.key
 
     def _limit(self) -> float:
         return math.inf if self._download is None else self._download.max_body_size
 
-    def _within_limit(self, items: Iterator[_T]) -> Iterator[_T]:
+    @contextmanager
+    def _limit_enforced(self) -> Iterator[None]:
         try:
-            yield from items
+            yield
         except TooLarge as error:
             self.close()
             raise LimitExceeded(str(error), self._origin(), "body") from None
