@@ -113,13 +113,13 @@ class weakly:
 
 
 class Alarm:
-    """A one-shot timer that keeps neither the hub running nor its callback's object alive."""
+    """A one-shot timer that does not keep the hub running. Its callback is usually ``weakly``."""
 
     __slots__ = ("_call", "_due", "_hub", "_timer")
 
-    def __init__(self, hub: Any, method: Callable[[], object]) -> None:
+    def __init__(self, hub: Any, callback: Callable[[], object]) -> None:
         self._hub = hub
-        self._call = weakly(method)
+        self._call = callback
         self._timer: Any = None
         self._due = math.inf
 

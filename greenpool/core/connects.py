@@ -9,7 +9,7 @@ from typing import Any
 import gevent
 
 from greenpool.core.connect_policy import Attempt
-from greenpool.hubs import Alarm, post
+from greenpool.hubs import Alarm, post, weakly
 from greenpool.lookups import awaiting_dns
 from greenpool.threads import thread_of
 
@@ -46,7 +46,7 @@ class Connect:
         self._time_out = time_out
         self._time_left = attempt.limit
         self._step_began = attempt.started
-        self._alarm = Alarm(attempt.hub, self._end_step)
+        self._alarm = Alarm(attempt.hub, weakly(self._end_step))
         self._greenlet: Any = None
         self._start() if attempt.hub is gevent.get_hub() else post(attempt.hub, self._start)
 

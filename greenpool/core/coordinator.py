@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from time import monotonic
 from typing import Any, Generic
 from weakref import ref
@@ -15,13 +14,14 @@ from gevent import get_hub, getcurrent
 from greenpool.balancing.endpoint import EndpointHealth
 from greenpool.balancing.routing import Routing
 from greenpool.core import describe, hooks, upkeep
+from greenpool.core.closer import Closer
 from greenpool.core.connection import ConnectionMaker, RawT, descriptor_of
 from greenpool.core.connector import Connector
 from greenpool.core.descriptors import descriptors
 from greenpool.core.dispatcher import Dispatcher
-from greenpool.core.errors import PoolClosed, PoolFull
+from greenpool.core.errors import PoolClosed
 from greenpool.core.inventory import Inventory
-from greenpool.core.loans import SUSPICIOUS_WAIT, Loans, Stray
+from greenpool.core.loans import SUSPICIOUS_WAIT, Loans
 from greenpool.core.options import Options
 from greenpool.core.reporter import Reporter
 from greenpool.core.schedule import Schedule
@@ -60,6 +60,7 @@ class Coordinator(Generic[RawT]):
         self.uri = uri
         self.origin = origin
         self.maker = maker
+        #: As they were given. ``max_size`` can change, and belongs to ``slots``.
         self.options = options
         self.totals = totals
         #: Tells the pool's group that it has woken, gone dormant, been resized or closed.
@@ -71,7 +72,7 @@ class Coordinator(Generic[RawT]):
         self.pressed = False
         #: Callers of ``warm`` who are waiting. What each is granted will be a spare after all.
         self.warmers = 0
-        self._tick_weakly = tick = weakly(self._tick)
+        tick = weakly(self._tick)
         self.reporter = reporter = Reporter(uri, origin, options, self, totals)
         self.routing: Routing[ConnectionState[RawT]] = Routing(reporter, options.load_test, tick)
         self.inventory: Inventory[RawT] = Inventory(
@@ -80,11 +81,10 @@ class Coordinator(Generic[RawT]):
         self.loans: Loans[RawT] = Loans(self.inventory.loans)
         self.queue = WaitQueue(strict=options.load_test)
         self.slots = Slots(options.max_size)
-        self.dispatcher = Dispatcher(self.queue, self.inventory, self.loans, self.slots, reporter)
+        self.dispatcher = Dispatcher(self.queue, self.inventory, self.slots, reporter)
         self.connector = Connector(uri, maker, options, self.dispatcher, self.routing)
         self.schedule = Schedule(options, tick)
-        #: For each hub, how many greenlets have been asked to ``_tidy`` there and have yet to run.
-        self._tidiers: dict[object, int] = {}
+        self.closer = Closer(options, self.dispatcher, self.schedule, weakly(self.settle))
 
     # What it says about itself. It is the ``source`` of its events.
 
@@ -101,10 +101,10 @@ class Coordinator(Generic[RawT]):
         return {
             "size": len(inventory.open),
             "idle": len(inventory.idle) + len(inventory.pinging),
-            "borrowed": len(self.inventory.loans) - len(self.loans.granted),
+            "borrowed": len(inventory.loans) - len(self.dispatcher.granted),
             "waiting": self.queue.count,
             "connecting": len(self.connector.policy.attempts),
-            "borrows": self.loans.count,
+            "borrows": self.reporter.borrows,
         }
 
     def stats(self) -> Stats:
@@ -141,16 +141,15 @@ class Coordinator(Generic[RawT]):
         for state, reason in self.routing.take_decisions():
             inventory.retire(state, Reason(reason), now)
         self.dispatcher.serve(now)
-        may_need_more = queue.count or self.options.min_idle or self.routing.wants_connect
         due = math.inf
-        if slots.free > 0 and not self.closed and may_need_more:
-            due = self.connector.start(self, self._spares_wanted(), now)
+        if slots.free > 0 and (queue.count or self.options.min_idle or self.routing.wants_connect):
+            due = due if self.closed else self.connector.start(self, self._spares_wanted(), now)
         if queue.count and (inventory.idle or inventory.sharing or self._connects_may_stall()):
             due = min(due, now + RECONSIDER)
         if due < math.inf:
-            self.schedule.tick_by(self._running_hub(), due, now)
-        if inventory.retired or self.loans.strays:
-            self._call_tidiers()
+            self.schedule.tick_by(queue.running_hub or get_hub(), due, now)
+        if inventory.retired or self.closer.strays:
+            self.closer.call_tidiers()
         self.pressed = queue.count > 0 or slots.free < 0
 
     def adopt(self, state: ConnectionState[RawT], seconds: float, now: float) -> None:
@@ -159,17 +158,7 @@ class Coordinator(Generic[RawT]):
         self.inventory.add(state)
         if not state.connection.deferred:
             self.reporter.connected(state, seconds)
-            descriptors.note_connect(self, descriptor_of(state.connection))
-
-    def refuse_if_full(self) -> None:
-        """Raise at ``max_waiters``. Those who can be served without any loan ending don't count."""
-        policy, limit = self.connector.policy, self.options.max_waiters
-        spare = max(self.slots.free, 0) + len(policy.attempts) + len(self.slots.due)
-        spare += len(self.inventory.idle) + len(self.inventory.retired)
-        if self.queue.count - (spare and spare * policy.capacity) >= limit:
-            self.reporter.emit("rejected", 0.0)
-            label = self.reporter.label
-            raise PoolFull(f"{label}: full, with max_waiters={limit} {self.outlook()}")
+            descriptors.note_connect(self.closer, descriptor_of(state.connection))
 
     def _spares_wanted(self) -> int:
         if not self.options.min_idle or get_hub() not in self.schedule.alarms:
@@ -178,98 +167,53 @@ class Coordinator(Generic[RawT]):
         return max(self.options.min_idle - ready, 0)
 
     def _connects_may_stall(self) -> bool:
-        return bool(self.connector.policy.attempts) and len(self.schedule.alarms) > 1
+        return len(self.schedule.alarms) > 1 and bool(self.connector.policy.attempts)
 
-    def _running_hub(self) -> Any:
-        """A waiter's hub is running, and no other is sure to be."""
-        return next(iter(self.queue.hubs)) if self.queue.count else get_hub()
+    # Loans that end in a way that others may care about.
 
-    # Closing connections, and ending the loans that their holders could not end.
+    def end_loan(
+        self, loan: Loan, held: float, error: BaseException | None, reason: Reason | None
+    ) -> bool:
+        """Needs the lock. True: the connection is claimed, for the caller to close."""
+        state: Any = loan.state
+        inventory, now = self.inventory, monotonic()
+        if reason is not None or now >= state.expires_at:
+            inventory.retire(state, reason or Reason.MAX_LIFETIME, now)
+        slow_close = state.reason is not None and state.connection.slow_close
+        failed = slow_close or (error is not None and reason is not None)
+        self.dispatcher.note_loan_ended(held, error, failed, loan.asked, now)
+        # Only ``restore`` is sure to let go of the record.
+        inventory.release(state, loan, now, reuse=loan.in_hook)
+        if self.slots.free < 0:
+            self.dispatcher.shrink(now)
+        must_close = state.reason is not None and not slow_close and self.closer.claim(state, now)
+        self.settle(now)
+        return must_close
 
-    def claim(self, state: ConnectionState[RawT], now: float, to_close: bool = True) -> bool:
-        """Take a retired connection, to pass to ``close_claimed``. False: it is not to be had."""
-        if not self.inventory.remove(state):
-            return False
-        state.connection._on_change = None
-        if self.schedule.watchers:
-            self.schedule.stay_awake(now)
-        self.inventory.assign(state, get_hub())
-        self.slots.expect_by(state, now + self.options.connect_timeout)
-        if not state.connection.deferred:
-            self.reporter.emit("retired", now - state.created_at, state.reason, state.peer)
-            self.reporter.count("closed", to_close)
-        return True
-
-    def close_claimed(self, state: ConnectionState[RawT]) -> None:
-        """Close it, and only then free its slot. May yield."""
-        try:
-            hooks.close(state.connection, state.reason, self.options.connect_timeout, self.reporter)
-        finally:
-            with lock:
-                self.slots.release(state)
-                self.settle(monotonic())
-
-    def tidy_one(self) -> bool:
-        """End one stray loan, or close one retired connection. False: there is none. May yield."""
+    def undo_loan(
+        self, loan: Loan, reason: Reason | None, error: BaseException | None = None
+    ) -> bool:
+        """Undo a loan that did not begin. False: ``error`` is the caller's own, not a hook's."""
+        hook_failed = isinstance(error, (Exception, hooks.HookTimeout))
         with lock:
             now = monotonic()
-            stray = self.loans.strays.pop(0) if self.loans.strays else None
-            state = None if stray else next(reversed(self.inventory.retired), None)
-            if state is not None:
-                self.claim(state, now)
-            elif stray is not None and stray.end is None:
-                self._reclaim(stray.watch, now)
-        if state is not None:
-            self.close_claimed(state)
-        elif stray is not None and stray.end is not None:
-            stray.end()
-        return bool(state or stray)
+            if (state := loan.state) is not None:
+                if error is not None and reason is not None and hook_failed:
+                    self.inventory.fail(state, reason, error, now)
+                elif reason is not None:
+                    self.inventory.retire(state, Reason.INTERRUPTED if error else reason, now)
+                self.inventory.release(state, loan, now)
+            self.settle(now)
+        return hook_failed
 
-    def put_off(self, stray: Stray) -> None:
-        """Take a loan that cannot be ended here. A finalizer may call it, so it only takes note."""
-        self.loans.strays.append(stray)
+    def discard(self, state: ConnectionState[RawT]) -> None:
         with lock:
-            for hub in list(self.queue.hubs)[:1] or list(self.schedule.alarms):
-                post(hub, self._tick_weakly)
+            if state in self.inventory.open:
+                self.inventory.retire(state, Reason.DISCARDED, monotonic())
 
     def _note_drop(self, watch: ref[Loan]) -> None:
         if watch in self.inventory.loans:
-            self.put_off(Stray(watch))
-
-    def _reclaim(self, watch: ref[Loan], now: float) -> None:
-        """Free a dropped token's slot, but close nothing: its raw object may still be in use."""
-        if (state := self.inventory.write_off(watch, now)) is None:
-            return
-        self.reporter.emit("reclaimed", 0.0)
-        self.reporter.warn("a token was dropped without being restored; its slot was reclaimed")
-        self.loans.granted.pop(watch, None)
-        if not state.multiplexed and self.claim(state, now, to_close=False):
-            self.slots.release(state)
-        self.settle(now)
-
-    def _call_tidiers(self) -> None:
-        """Each piece of work gets a greenlet, but goes to whichever runs first on any thread."""
-        hub = self._running_hub()
-        work = len(self.inventory.retired) + len(self.loans.strays)
-        for _ in range(work - self._tidiers.get(hub, 0)):
-            self._tidiers[hub] = self._tidiers.get(hub, 0) + 1
-            spawn(self._tidy) if hub is get_hub() else post(hub, spawn, self._tidy)
-
-    def _tidy(self) -> None:
-        with lock:
-            if (left := self._tidiers.pop(get_hub(), 0) - 1) > 0:
-                self._tidiers[get_hub()] = left
-        hooks.unattended(self.reporter, self.tidy_one)
-
-    def idle_to_spare(self, urgent: bool) -> Iterable[ConnectionState[RawT]]:
-        idle = self.inventory.idle
-        if self.options.load_test and not urgent:
-            return ()
-        return islice(idle, max(len(idle) - self.options.min_idle, 0))
-
-    def give_up(self, state: ConnectionState[RawT]) -> None:
-        self.inventory.retire(state, Reason.DESCRIPTORS_SHORT, monotonic())
-        self._call_tidiers()
+            self.closer.put_off(watch, None)
 
     # Background care.
 
@@ -294,15 +238,6 @@ class Coordinator(Generic[RawT]):
             thread.users.add(self)
         return thread
 
-    def review(self) -> None:
-        """Make a round now."""
-        with lock:
-            self.join_thread()
-            ended = self._make_round(monotonic())
-            self.schedule.tick_elsewhere()
-            self._tell_group()
-        del ended
-
     def _tick(self) -> None:
         schedule, queue, hub = self.schedule, self.queue, get_hub()
         with lock:
@@ -322,7 +257,7 @@ class Coordinator(Generic[RawT]):
             about_to_fail = queue.oldest.until - now < 2 * schedule.period
             waiting = {id(waiter.greenlet) for waiter in queue}
             for watch in self.loans.of_failed_holders():
-                self._reclaim(watch, now)
+                self.closer.reclaim(watch, now)
         del ended
         self.loans.search(now, waiting, about_to_fail)
 
@@ -335,7 +270,7 @@ class Coordinator(Generic[RawT]):
         if now < self.schedule.next_round + STOPPED:
             self._take_back_slots(hub, now)
         self.schedule.begin_round()
-        self.reporter.count("borrows", borrows := self.loans.take_count())
+        borrows = self.reporter.count_borrows()
         ended = self.loans.review(now, self.options, self.reporter)
         if borrows and not self.closed:
             self.routing.review(self.slots.free <= 0, now)
@@ -414,19 +349,27 @@ class Coordinator(Generic[RawT]):
             for waiter in list(self.queue) if self.closed else ():
                 error = PoolClosed(f"{self.reporter.label}: the pool was closed")
                 self.dispatcher.answer(waiter, error)
-        self.review()
+        self._follow_change()
 
-    def resize(self, options: Options) -> None:
+    def resize(self, max_size: float) -> None:
         with lock:
-            self.options = options
-            self.slots.resize(options.max_size)
-        self.review()
+            self.slots.resize(max_size)
+        self._follow_change()
 
     def close(self, reason: Reason) -> None:
         with lock:
             self.closed = True
             self.schedule.awake_on = None
         self.retire_all(reason)
+
+    def _follow_change(self) -> None:
+        with lock:
+            self.join_thread()
+            ended = [] if self.closed else self._make_round(monotonic())
+            self.settle(monotonic())
+            self.schedule.tick_soon(self.schedule.alarms.keys() - {get_hub()})
+            self._tell_group()
+        del ended
 
     def leave_hub(self, hub: Any, *, for_good: bool) -> None:
         """Wind up what needs the hub of a thread that is ending, or has ended."""
@@ -456,7 +399,7 @@ class Coordinator(Generic[RawT]):
             self.connector.abandon(attempt, now)
         for state in [state for state in self.inventory.pinging if state.hub is hub]:
             self._end_ping(state, False, now)
-        self._tidiers.pop(hub, None)
+        self.closer.forget_hub(hub)
         self.reporter.forget_hub(hub)
 
     def inherit(self) -> None:
@@ -467,7 +410,8 @@ class Coordinator(Generic[RawT]):
             if isinstance(holder, ConnectionState):
                 sever(descriptor_of(holder.connection))
         states = self.inventory.clear(now := monotonic())
-        self.loans.inherit()
+        self.dispatcher.granted.clear()
+        self.closer.inherit()
         self.connector.inherit(now)
         for waiter in list(self.queue):
             self.dispatcher.answer(waiter, None)  # it starts again, in the child's own pool

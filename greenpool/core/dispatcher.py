@@ -7,15 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 from typing import Generic
+from weakref import ref
 
 from greenpool.core.connection import RawT
 from greenpool.core.errors import PoolError
 from greenpool.core.hooks import has_room
 from greenpool.core.inventory import Inventory
-from greenpool.core.loans import Loans
 from greenpool.core.reporter import Reporter
 from greenpool.core.slots import Slots
-from greenpool.core.state import Reason
+from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.token import Loan
 from greenpool.core.waiters import Waiter, WaitQueue
 from greenpool.hubs import call_soon
@@ -24,22 +24,21 @@ from greenpool.hubs import call_soon
 MAX_OVERTAKING = 0.1
 #: So many loans in a row must fail, before an ordinary error is taken for a caller's deadline.
 TELLING_FAILURES = 5
+#: A connection that only makes room for others serves those it was granted to. If it did not, two
+#: threads could take its slot from each other for ever.
+_SOUND = (None, Reason.OTHER_THREAD.value, Reason.FRESH_WANTED.value)
 
 
 class Dispatcher(Generic[RawT]):
     def __init__(
-        self,
-        queue: WaitQueue,
-        inventory: Inventory[RawT],
-        loans: Loans[RawT],
-        slots: Slots,
-        reporter: Reporter,
+        self, queue: WaitQueue, inventory: Inventory[RawT], slots: Slots, reporter: Reporter
     ) -> None:
         self.queue = queue
         self.inventory = inventory
-        self.loans = loans
         self.slots = slots
         self.reporter = reporter
+        #: The loans that were made to waiters who have yet to wake.
+        self.granted: dict[ref[Loan], None] = {}
         self._loan_ended_at = -math.inf
         self._failures = 0
 
@@ -65,6 +64,28 @@ class Dispatcher(Generic[RawT]):
         if waiter.wakeup is not None:
             call_soon(waiter.hub, waiter.wakeup.switch, None)
 
+    def collect(self, waiter: Waiter, now: float) -> Loan | None:
+        """Give a waiter that has woken its loan, unless it has none that is still of use."""
+        loan = waiter.outcome
+        if not (isinstance(loan, Loan) and loan.state and loan.state.reason in _SOUND):
+            return None
+        del self.granted[loan.watch]
+        waiter.outcome, loan.since, loan.asked = None, now, (waiter.since, waiter.deadline)
+        return loan
+
+    def withdraw(self, waiter: Waiter, now: float) -> None:
+        """Take a caller out of the queue, and take back whatever it was granted."""
+        loan, waiter.outcome = waiter.outcome, None
+        self.queue.leave(waiter)
+        if isinstance(loan, Loan) and loan.state is not None:
+            del self.granted[loan.watch]
+            self.inventory.release(loan.state, loan, now)
+
+    def write_off(self, watch: ref[Loan], now: float) -> ConnectionState[RawT] | None:
+        """End a loan whose holder will not. ``None``: it has ended already."""
+        self.granted.pop(watch, None)
+        return self.inventory.write_off(watch, now)
+
     def shrink(self, now: float) -> None:
         """Retire connections that have room, idle ones first, to come down to a lowered cap."""
         inventory = self.inventory
@@ -77,13 +98,16 @@ class Dispatcher(Generic[RawT]):
     def note_loan_ended(
         self,
         held: float,
-        timed_out: bool,
+        error: BaseException | None,
         failed: bool,
         asked: tuple[float, float] | None,
         now: float,
     ) -> None:
         """Learn from a loan. A deadline may show as any failure, but then many fail in a row."""
         self._loan_ended_at = now
+        timed_out = error is not None and (
+            isinstance(error, TimeoutError) or not isinstance(error, Exception)
+        )
         self._failures = self._failures + 1 if failed or timed_out else 0
         cut_short = timed_out or self._failures >= TELLING_FAILURES
         if self.queue.forecast is not None:
@@ -111,10 +135,11 @@ class Dispatcher(Generic[RawT]):
                 self.answer(waiter, error)
 
     def _grant(self, waiter: Waiter, now: float) -> bool:
-        wanted = partial(waiter.accepts, now=now) if waiter.is_particular else None
+        is_particular = waiter.fresh or waiter.avoid or waiter.own_connect_until > now
+        wanted = partial(waiter.accepts, now=now) if is_particular else None
         loan = self.inventory.take(waiter.hub, waiter.greenlet, now, wanted)
         if loan is not None:
-            self.loans.granted[loan.watch] = None
+            self.granted[loan.watch] = None
             self.answer(waiter, loan)
         return loan is not None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Generic
 from weakref import WeakValueDictionary
@@ -62,7 +61,7 @@ class PoolGroup(Generic[RawT]):
 
     def resize(self, max_size: int | float) -> None:
         """Change ``max_size`` for every pool, present and future."""
-        self.options = replace(self.options, max_size=max_size)
+        self.options = Options.parse({"max_size": max_size}, self.options)
         for pool in self.pools():
             pool.resize(max_size)
 

@@ -48,13 +48,13 @@ class Inventory(Generic[RawT]):
         #: Borrowed by the pool itself.
         self.pinging: dict[ConnectionState[RawT], None] = {}
         #: ``BORROWED_EXPIRED``.
-        self.expiring: set[ConnectionState[RawT]] = set()
+        self.expiring: dict[ConnectionState[RawT], None] = {}
         #: ``NOT_BORROWED_EXPIRED``, and so waiting to be closed.
         self.retired: dict[ConnectionState[RawT], None] = {}
         #: The loans that are out, oldest first. Weak, so that a dropped token is noticed.
         self.loans: dict[ref[Loan], ConnectionState[RawT]] = {}
         #: Records to use again. No frame may still hold one, or its next drop would go unnoticed.
-        self.spare_loans: deque[Loan] = deque()
+        self._spare_loans: deque[Loan] = deque()
         #: When a connection last failed before anyone had used it.
         self.wasted_at = -math.inf
         self._idle_timeout = options.idle_timeout
@@ -114,7 +114,7 @@ class Inventory(Generic[RawT]):
                 break
         state.stage = _BORROW[state.stage]
         state.borrowers += 1
-        loan = self.spare_loans.pop() if self.spare_loans else Loan(self._on_drop)
+        loan = self._spare_loans.pop() if self._spare_loans else Loan(self._on_drop)
         loan.state = state
         loan.holder = holder
         loan.since = now
@@ -132,20 +132,22 @@ class Inventory(Generic[RawT]):
         chosen = balancer.choose(will_do, now, spread=wanted is None) if balancer else None
         return chosen or next(filter(will_do, self.available()), None)
 
-    def release(self, state: ConnectionState[RawT], loan: Loan | None, now: float) -> None:
-        """Count one borrower less, and end its ``loan``."""
+    def release(
+        self, state: ConnectionState[RawT], loan: Loan | None, now: float, reuse: bool = False
+    ) -> None:
+        """Count one borrower less, and end its ``loan``. ``reuse``: nothing else holds that."""
         if loan is not None:
-            loan.state = loan.holder = None
+            loan.state = loan.holder = loan.asked = None
             del self.loans[loan.watch]
-        if now >= state.expires_at:
-            self.retire(state, Reason.MAX_LIFETIME, now)
+            if reuse:
+                self._spare_loans.append(loan)
         state.borrowers -= 1
         if state.borrowers:
             self.share(state)
             return
         state.stage = _LAST_RESTORE[state.stage]
         if state.reason is not None:
-            self.expiring.discard(state)
+            self.expiring.pop(state, None)
             self.retired[state] = None
             return
         if state.multiplexed:
@@ -200,7 +202,7 @@ class Inventory(Generic[RawT]):
         state.stage = MOVES["expire"][state.stage]
         if state.borrowers:
             self.sharing.pop(state, None)
-            self.expiring.add(state)
+            self.expiring[state] = None
         else:
             self.idle.pop() if self.idle[-1] is state else self.idle.remove(state)
             self.retired[state] = None
@@ -216,10 +218,12 @@ class Inventory(Generic[RawT]):
         for state in (*self.idle, *self.open):  # in this order, each is found at once
             self.retire(state, reason, now)
 
-    def remove(self, state: ConnectionState[RawT]) -> bool:
-        """Give a retired connection to whoever will close it. False: it is not there to give."""
+    def remove(self, state: ConnectionState[RawT], hub: object) -> bool:
+        """Give a retired connection to ``hub`` to close. False: it is not there to give."""
         if state not in self.retired:
             return False
+        self.assign(state, hub)
+        state.connection._on_change = None
         state.stage = MOVES["close"][state.stage]
         del self.retired[state], self.open[state]
         self._routing.forget(state)
@@ -248,5 +252,5 @@ class Inventory(Generic[RawT]):
                 state.reason = state.reason or Reason.INTERRUPTED.value
                 state.borrowers = holders[state] + 1
                 self.sharing.pop(state, None)
-                self.expiring.add(state)
+                self.expiring[state] = None
                 self.release(state, None, now)

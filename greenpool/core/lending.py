@@ -1,42 +1,36 @@
-"""The caller's side of a pool: borrowing, waiting and restoring."""
+"""Borrowing and restoring, which run in the caller's own greenlet."""
 
 from __future__ import annotations
 
 import math
 import sys
 import traceback
-from copy import copy
-from functools import partial
 from time import monotonic
 from typing import Any, Generic
 
 from gevent import get_hub, getcurrent
-from gevent.hub import Hub
-from gevent.hub import Waiter as Wakeup
 
-from greenpool.core import hooks
+from greenpool.core import hooks, strays
 from greenpool.core.collector import collecting, has_cut_in
 from greenpool.core.connection import RawT, descriptor_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.descriptors import descriptors
-from greenpool.core.errors import BorrowTimeout, InvalidToken, PoolError, UncommittedWrites
-from greenpool.core.loans import Stray, current_error
+from greenpool.core.errors import InvalidToken, PoolError, UncommittedWrites
+from greenpool.core.loans import current_error
 from greenpool.core.options import check_seconds
-from greenpool.core.orphans import orphans
 from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.token import Loan, Token
 from greenpool.core.waiters import Waiter
-from greenpool.hubs import for_timer, has_ended, lock
+from greenpool.core.waiting import wait
+from greenpool.hubs import lock
 
-# Looking up a member of an enum costs a tenth of a warm loan.
-_IS_OPEN_FAILED, _LEND_FAILED = Reason.IS_OPEN_FAILED, Reason.LEND_FAILED
+#: Stands for the exception that the caller of ``restore`` is handling, if there is one.
+IN_FLIGHT = BaseException("the exception in flight")
+
+# Each of these would add a twentieth to a warm loan: looking up a member of an enum, ``with lock``,
+# and calling a method of a name that was imported.
 _INTERRUPTED = Reason.INTERRUPTED
-# So does ``with lock``, or calling a method of a name that was imported.
 _lock, _holds_lock = lock, lock._is_owned
-
-#: A connection that only makes room for others serves those it was granted to. If it did not, two
-#: threads could take its slot from each other for ever.
-_SOUND = (None, Reason.OTHER_THREAD.value, Reason.FRESH_WANTED.value)
 
 
 class Lending(Generic[RawT]):
@@ -69,19 +63,18 @@ class Lending(Generic[RawT]):
         if connect_timeout is not None:
             check_seconds("connect_timeout", connect_timeout)
         hub = get_hub()
-        now = monotonic()
-        waiter = asked = None
+        waiter = None
         while True:
             pool = self._coordinator
+            now = monotonic()
             try:
                 _lock.acquire()
                 if pool.schedule.awake_on is not hub:
                     pool.wake(hub, now)
                 if avoid is not None and not pool.routing.can_avoid(avoid):
                     avoid = None
-                inventory = pool.inventory
-                loan = None if fresh or avoid else inventory.take(hub, getcurrent(), now, None)
-                if inventory.retired:
+                loan = None if fresh or avoid else pool.inventory.take(hub, getcurrent(), now, None)
+                if pool.inventory.retired:
                     pool.settle(now)
             finally:
                 try:
@@ -89,230 +82,77 @@ class Lending(Generic[RawT]):
                 except RuntimeError:  # a signal cut short the wait for it
                     pass
             if loan is None:
-                waiter = waiter or self._new_waiter(now, timeout, deadline, connect_timeout, fresh)
-                waiter.avoid, asked = avoid, (waiter.since, waiter.deadline)
-                if (loan := self._wait(pool, waiter)) is None:
-                    now = monotonic()
+                waiter = waiter or Waiter(
+                    getcurrent(), hub, now, pool.options, timeout, connect_timeout, deadline, fresh
+                )
+                waiter.avoid = avoid
+                if (loan := wait(pool, waiter)) is None:
                     continue
             state: Any = loan.state
             connection = state.connection
-            if (connection.ready and not state.moved) or self._prepare(pool, loan, state):
-                failed = _IS_OPEN_FAILED
+            if (connection.ready and not state.moved) or _prepare(pool, loan, state):
+                is_open = False
                 try:
-                    if connection.is_open():
-                        failed = _LEND_FAILED
+                    if is_open := connection.is_open():
                         raw = connection.lend()
                         break
-                    self._abort(pool, loan, Reason.DEAD)
+                    pool.undo_loan(loan, Reason.DEAD)
                 except BaseException as error:
-                    if not self._abort(pool, loan, failed, error):
+                    failed = Reason.LEND_FAILED if is_open else Reason.IS_OPEN_FAILED
+                    if not pool.undo_loan(loan, failed, error):
                         raise
-                    if failed is _LEND_FAILED:
+                    if is_open:
                         label = pool.reporter.label
                         raise PoolError(f"{label}: the connection's lend() failed") from error
-            now = monotonic()
         loan.in_hook = False
-        pool.loans.count += 1
+        pool.reporter.borrows += 1
         if pool.routing.balancer is not None:
             with lock:
                 if pool.routing.begin_loan(loan.watch, state, pool.slots.free <= 0, loan.since):
                     pool.settle(loan.since)
         if self._observed:
-            self._observe(loan, loan.since - waiter.since if waiter else 0.0)
+            _observe(pool, loan, loan.since - waiter.since if waiter else 0.0)
         token: Token[RawT] = Token()
         token._pool = self
         token._state = state
         token._raw = raw
         token._loan = loan
         token._handling = current_error()
-        token._asked = asked
         return token
 
-    def restore(self, token: Token[RawT] | None) -> None:
+    def restore(self, token: Token[RawT] | None, error: BaseException | None = IN_FLIGHT) -> None:
         """End a loan. ``None`` and a token that was restored already are ignored. May yield.
 
-        In a ``finally`` or ``except`` block, the exception in flight is taken to have cut the
-        loan short, and the connection decides whether it can be used again.
+        ``error`` is what cut the loan short, if anything did. The connection then decides whether
+        it can be used again. By default, it is the exception that is in flight in a ``finally`` or
+        ``except`` block.
         """
-        if token is None:
-            return
         if type(token) is not Token or token._pool is not self:
+            if token is None:
+                return
             raise not_ours(token)
-        error = current_error()
-        self._end(token, None if error is token._handling else error)
-
-    def discard(self, token: Token[RawT] | None) -> None:
-        """End a loan and retire its connection. May yield."""
-        if type(token) is Token and token._pool is self and token._loan is not None:
-            if has_cut_in():
-                return self.discard_soon(token)
-            self._retire(token, Reason.DISCARDED)
-        try:
-            self.restore(token)
-        except UncommittedWrites:  # losing them is what the caller asked for
-            pass
-
-    def discard_soon(self, token: Token[RawT]) -> None:
-        """Have ``discard`` done in the background. Never yields, so a finalizer may call it."""
-        loan, token._loan = token._loan, None
-        if loan is not None:
-            self._put_off(token, loan, None, discard=True)
-
-    # Beginning a loan.
-
-    def _new_waiter(
-        self,
-        now: float,
-        timeout: float | None = None,
-        deadline: float | None = None,
-        connect_timeout: float | None = None,
-        fresh: bool = False,
-    ) -> Waiter:
-        options = self._coordinator.options
-        timeout = options.borrow_timeout if timeout is None else timeout
-        deadline = math.inf if deadline is None else deadline
-        connect_timeout = connect_timeout or options.connect_timeout
-        return Waiter(getcurrent(), get_hub(), now, timeout, deadline, connect_timeout, fresh)
-
-    def _wait(self, pool: Coordinator[RawT], waiter: Waiter) -> Loan | None:
-        """Yield until a loan is made to the caller. ``None``: try again."""
-        if orphans.pools:
-            orphans.close()
-        if waiter.ticket and monotonic() >= waiter.until:
-            raise self._time_out(pool, waiter)
-        try:
-            with lock:
-                now = monotonic()
-                if pool.schedule.awake_on is not waiter.hub:
-                    pool.wake(waiter.hub, now)
-                waiter.wakeup = None
-                if pool.queue.count >= pool.options.max_waiters and not waiter.ticket:
-                    pool.refuse_if_full()
-                pool.queue.join(waiter)
-                pool.settle(now)
-                if waiter.outcome is None:
-                    waiter.wakeup = Wakeup(waiter.hub)
-            if waiter.wakeup is not None:
-                _sleep(waiter, waiter.until - now)
-        except BaseException:
-            with lock:
-                if waiter.wakeup is not None:
-                    pool.dispatcher.note_departure(waiter.since, waiter.deadline, monotonic())
-                self._withdraw(pool, waiter)
-            raise
-        with lock:
-            outcome = waiter.outcome
-            if isinstance(outcome, Loan) and outcome.state and outcome.state.reason in _SOUND:
-                del pool.loans.granted[outcome.watch]
-                waiter.outcome, outcome.since = None, monotonic()
-                return outcome
-            self._withdraw(pool, waiter)
-        if pool.inherited:
-            waiter.ticket = 0  # it joins the child's queue as a newcomer
-        elif not isinstance(outcome, Loan):  # or else it was retired while the caller was waking
-            try:
-                raise outcome or self._time_out(pool, waiter)
-            finally:
-                del outcome  # the traceback holds this frame
-        return None
-
-    def _withdraw(self, pool: Coordinator[RawT], waiter: Waiter) -> None:
-        """Take a caller out of the queue, and pass on whatever it was granted."""
-        outcome, waiter.outcome = waiter.outcome, None
-        pool.queue.leave(waiter)
-        if isinstance(outcome, Loan):
-            pool.loans.granted.pop(outcome.watch, None)
-            self._abort(pool, outcome, None)
-        else:
-            pool.settle(monotonic())
-
-    def _time_out(self, pool: Coordinator[RawT], waiter: Waiter) -> BorrowTimeout:
-        waited = monotonic() - waiter.since
-        pool.reporter.emit("timed_out", waited)
-        pool.loans.search(monotonic(), (), about_to_fail=True)
-        label = pool.reporter.label
-        return BorrowTimeout(f"{label}: no connection after {waited:.3f} s {pool.outlook()}")
-
-    def _prepare(self, pool: Coordinator[RawT], loan: Loan, state: ConnectionState[RawT]) -> bool:
-        """Run the hooks that few loans need. False: the loan was undone. May yield."""
-        failed = Reason.MOVE_FAILED
-        try:
-            state.finish_move()
-            failed = Reason.GET_READY_FAILED
-            if state.connection.ready or state.connection.get_ready():
-                return True
-            self._abort(pool, loan, Reason.DEAD)
-        except BaseException as error:
-            if not self._abort(pool, loan, failed, error):
-                raise
-        return False
-
-    def _abort(
-        self,
-        pool: Coordinator[RawT],
-        loan: Loan,
-        reason: Reason | None,
-        error: BaseException | None = None,
-    ) -> bool:
-        """Undo a loan that did not begin. False: ``error`` is the caller's own, not a hook's."""
-        hook_failed = isinstance(error, (Exception, hooks.HookTimeout))
-        with lock:
-            now = monotonic()
-            if (state := loan.state) is not None:
-                if error is not None and reason is not None and hook_failed:
-                    pool.inventory.fail(state, reason, error, now)
-                elif reason is not None:
-                    pool.inventory.retire(state, Reason.INTERRUPTED if error else reason, now)
-                pool.inventory.release(state, loan, now)
-            pool.settle(now)
-        return hook_failed
-
-    def _observe(self, loan: Loan, waited: float) -> None:
-        self._coordinator.reporter.emit("borrowed", waited)
-        if self._coordinator.options.hold_warning < math.inf:
-            frames = traceback.walk_stack(sys._getframe(1))
-            loan.stack = traceback.StackSummary.extract(frames, lookup_lines=False)[::-1]
-            loan.warned = False
-
-    def _connected(self, token: Token[Any], seconds: float, error: Exception | None) -> bool:
-        """Take a borrower's word on a ``deferred`` connection."""
-        pool = self._coordinator
-        if error is None:
-            token.connection.deferred = False
-            pool.reporter.connected(token.state, seconds)
-            descriptors.note_connect(pool, descriptor_of(token.connection) or 0)
-        elif descriptors.relieve(error, monotonic() - seconds):
-            return True
-        else:
-            timed_out = isinstance(error, TimeoutError) or isinstance(error.__cause__, TimeoutError)
-            text = pool.reporter.in_words(error)
-            pool.reporter.connect_failed(text, seconds, timed_out=timed_out)
-        return False
-
-    # Ending a loan.
-
-    def _end(self, token: Token[Any], error: BaseException | None, put_off: bool = False) -> None:
-        """Reset the connection and release it. May yield, if ``reset`` or ``close`` does."""
         loan = token._loan
         if loan is None:
             return
+        if error is IN_FLIGHT and (error := current_error()) is token._handling:
+            error = None
         token._loan = token._handling = None
         # A cleared reference means that the collector is finalizing the token's owner, at some
         # arbitrary point in the program. The loan is among the strays already.
         if loan.watch() is None:
             return
-        unusual = collecting or _holds_lock() or loan.holder is not getcurrent()
-        if unusual and not self._take_over(token, loan, error, put_off):
-            return
-        pool, state = self._coordinator, token._state
-        now = monotonic()
+        pool = self._coordinator
+        if collecting or _holds_lock() or loan.holder is not getcurrent():  # noqa: SIM102
+            if not strays.take_over(pool, token, loan, error):
+                return
+        state = token._state
         began = loan.since
-        if self._observed:
-            pool.reporter.emit("restored", now - began)
+        loan.since = now = monotonic()
         loan.in_hook = True
-        loan.since = now
         reason: Reason | None = _INTERRUPTED
         try:
+            if self._observed:
+                pool.reporter.emit("restored", now - began)
             if pool.routing.balancer is not None:
                 outcome = hooks.outcome(state.connection, token._raw, error)
                 with lock:
@@ -332,13 +172,11 @@ class Lending(Generic[RawT]):
                 _lock.acquire()
                 if loan.state is None:  # it was written off, or the process has forked
                     must_close = False
-                elif reason is None and state.reason is None and not pool.pressed:
-                    pool.inventory.release(state, loan, now)
-                    pool.inventory.spare_loans.append(loan)
-                    must_close = state.reason is not None and pool.claim(state, now)
+                elif reason or state.reason or pool.pressed or now >= state.expires_at:
+                    must_close = pool.end_loan(loan, now - began, error, reason)
                 else:
-                    must_close = self._release(token, loan, now - began, error, reason)
-                    pool.inventory.spare_loans.append(loan)
+                    pool.inventory.release(state, loan, now, True)
+                    must_close = False
             finally:
                 try:
                     _lock.release()
@@ -348,96 +186,62 @@ class Lending(Generic[RawT]):
             # Closing here, and not in the background, frees the slot even if this thread never
             # runs its hub again.
             if must_close:
-                pool.close_claimed(state)
+                pool.closer.close(state)
 
-    def _release(
-        self,
-        token: Token[RawT],
-        loan: Loan,
-        held: float,
-        error: BaseException | None,
-        reason: Reason | None,
-    ) -> bool:
-        """Finish a loan that others may care about. True: the caller must close its connection."""
-        pool, state, now = self._coordinator, token._state, monotonic()
-        slow_close = (reason or state.reason) is not None and state.connection.slow_close
-        timed_out = error is not None and (
-            isinstance(error, TimeoutError) or not isinstance(error, Exception)
-        )
-        failed = slow_close or (error is not None and reason is not None)
-        pool.dispatcher.note_loan_ended(held, timed_out, failed, token._asked, now)
-        if reason is not None:
-            pool.inventory.retire(state, reason, now)
-        pool.inventory.release(state, loan, now)
-        if pool.slots.free < 0:
-            pool.dispatcher.shrink(now)
-        must_close = state.reason is not None and not slow_close and pool.claim(state, now)
-        pool.settle(now)
-        return must_close
+    def discard(self, token: Token[RawT] | None) -> None:
+        """End a loan and retire its connection. May yield."""
+        if type(token) is Token and token._pool is self and token._loan is not None:
+            if has_cut_in():
+                return self.discard_soon(token)
+            self._coordinator.discard(token._state)
+        try:
+            self.restore(token)
+        except UncommittedWrites:  # losing them is what the caller asked for
+            pass
 
-    def _take_over(
-        self, token: Token[RawT], loan: Loan, error: BaseException | None, put_off: bool
-    ) -> bool:
-        """Make this greenlet the holder of the loan. False: it is ended in some other way."""
-        pool, state, current = self._coordinator, token._state, getcurrent()
-        thread_is_gone = current is state.hub.parent and has_ended(state.hub)
-        if not put_off and (has_cut_in() or isinstance(current, Hub) or thread_is_gone):
-            self._put_off(token, loan, error)  # none of those may yield
-            return False
-        with lock:
-            if loan.state is None:  # it was inherited or written off
-                return False
-            pool.join_thread()
-            loan.holder = current
-            if state.hub is get_hub():
-                return True
-            if state.connection.movable and state.borrowers == 1:
-                pool.inventory.assign(state, get_hub())
-                try:
-                    state.finish_move()
-                    return True
-                except Exception as failure:
-                    pool.inventory.fail(state, Reason.MOVE_FAILED, failure, monotonic())
-            # Its reset could run only on a hub that may never run again, and closing does as well.
-            pool.reporter.emit("restored", monotonic() - loan.since)
-            loan.in_hook = True
-            must_close = self._release(token, loan, 0.0, None, Reason.RESTORED_ELSEWHERE)
-        if must_close:
-            pool.close_claimed(state)
+    def discard_soon(self, token: Token[RawT]) -> None:
+        """Have ``discard`` done in the background. Never yields, so a finalizer may call it."""
+        loan, token._loan = token._loan, None
+        if loan is not None:
+            strays.put_off(self._coordinator, token, loan, discard=True)
+
+    def _connected(self, token: Token[Any], seconds: float, error: Exception | None) -> bool:
+        """Take a borrower's word on a ``deferred`` connection."""
+        pool = self._coordinator
+        if error is None:
+            token.connection.deferred = False
+            pool.reporter.connected(token.state, seconds)
+            descriptors.note_connect(pool.closer, descriptor_of(token.connection) or 0)
+        elif descriptors.relieve(error, monotonic() - seconds):
+            return True
+        else:
+            timed_out = isinstance(error, TimeoutError) or isinstance(error.__cause__, TimeoutError)
+            text = pool.reporter.in_words(error)
+            pool.reporter.connect_failed(text, seconds, timed_out=timed_out)
         return False
 
-    def _put_off(
-        self, token: Token[RawT], loan: Loan, error: BaseException | None, discard: bool = False
-    ) -> None:
-        loan.holder = None
-        twin = copy(token)  # the caller's own stays restored
-        twin._loan = loan
-        self._coordinator.put_off(Stray(loan.watch, partial(self._end_later, twin, error, discard)))
 
-    def _end_later(self, token: Token[RawT], error: BaseException | None, discard: bool) -> None:
-        if discard:
-            self._retire(token, Reason.DISCARDED)
-        try:
-            self._end(token, error, put_off=True)
-        except UncommittedWrites as lost:
-            if not discard:
-                self._coordinator.reporter.warn_of("a loan ended with nobody to tell", lost)
-
-    def _retire(self, token: Token[RawT], reason: Reason) -> None:
-        pool = self._coordinator
-        with lock:
-            if token._state in pool.inventory.open:
-                pool.inventory.retire(token._state, reason, monotonic())
-
-
-def _sleep(waiter: Waiter, seconds: float) -> None:
-    # Even an endless wait has a timer, or the hub would see nothing to wait for.
-    timer = waiter.hub.loop.timer(for_timer(seconds))
+def _prepare(pool: Coordinator[RawT], loan: Loan, state: ConnectionState[RawT]) -> bool:
+    """Run the hooks that few loans need. False: the loan was undone. May yield."""
+    failed = Reason.MOVE_FAILED
     try:
-        timer.start(waiter.wakeup.switch, None, update=True)
-        waiter.wakeup.get()
-    finally:
-        timer.close()
+        state.finish_move()
+        failed = Reason.GET_READY_FAILED
+        if state.connection.ready or state.connection.get_ready():
+            return True
+        pool.undo_loan(loan, Reason.DEAD)
+    except BaseException as error:
+        if not pool.undo_loan(loan, failed, error):
+            raise
+    return False
+
+
+def _observe(pool: Coordinator[Any], loan: Loan, waited: float) -> None:
+    pool.reporter.emit("borrowed", waited)
+    if pool.options.hold_warning < math.inf:
+        frames = traceback.walk_stack(sys._getframe(1))
+        loan.stack = traceback.StackSummary.extract(frames, lookup_lines=False)[::-1]
+        loan.warned = False
 
 
 def not_ours(token: object) -> Exception:

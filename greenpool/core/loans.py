@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Container
 from types import SimpleNamespace
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 from weakref import ref
 
 from greenlet import greenlet
@@ -37,32 +37,14 @@ _RETURNED = SimpleNamespace(dead=True)
 _FAILED = SimpleNamespace(dead=True)
 
 
-class Stray(NamedTuple):
-    """A loan that was dropped, or was restored where it could not be ended."""
-
-    watch: ref[Loan]
-    #: Ends it properly, and may yield. ``None`` if its token was dropped.
-    end: Callable[[], object] | None = None
-
-
 class Loans(Generic[RawT]):
-    """Watches over the inventory's loans, and holds those that have strayed."""
+    """Watches over the inventory's loans."""
 
     def __init__(self, out: dict[ref[Loan], ConnectionState[RawT]]) -> None:
         self._out = out
-        #: Those that were granted to waiters who have yet to wake.
-        self.granted: dict[ref[Loan], None] = {}
-        #: A finalizer may append to this, in the middle of anything.
-        self.strays: list[Stray] = []
-        #: How many loans have begun since ``take_count``.
-        self.count = 0
         #: For each cause of a search, when the newest loan at the time had begun.
         self._searches: dict[bool, float] = {}
         follow_collections()
-
-    def take_count(self) -> int:
-        count, self.count = self.count, 0
-        return count
 
     def current(self) -> list[tuple[Loan, ConnectionState[RawT]]]:
         return [(loan, state) for watch, state in dict(self._out).items() if (loan := watch())]
@@ -112,11 +94,6 @@ class Loans(Generic[RawT]):
         )
         if due and searcher.look_for_dropped_tokens():
             self._searches[about_to_fail] = newest
-
-    def inherit(self) -> None:
-        self.granted.clear()
-        self.strays.clear()
-        self.count = 0
 
     def holders_on(self, hub: object) -> list[Any]:
         holders = [loan.holder for loan, state in self.current() if state.hub is hub]

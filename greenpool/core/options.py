@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from greenpool.core.events import Event
 
@@ -29,9 +28,8 @@ class PoolOptions(TypedDict, total=False):
     load_test: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
-    """Checked settings. "Off" and "no limit" are both ``math.inf``."""
+class Options(NamedTuple):
+    """Settings, which ``parse`` checks. "Off" and "no limit" are both ``math.inf``."""
 
     max_size: float = 10
     min_idle: int = 0
@@ -47,43 +45,37 @@ class Options:
     listener: Callable[[Event], object] | None = None
     load_test: bool = False
 
-    def __post_init__(self) -> None:
-        check_count("max_size", self.max_size, least=1)
-        check_count("max_waiters", self.max_waiters)
-        check_count("min_idle", self.min_idle)
-        if self.min_idle > self.max_size or self.min_idle == math.inf:
-            raise ValueError(f"min_idle={self.min_idle!r} exceeds max_size={self.max_size!r}")
-        for name in ("borrow_timeout", "connect_grace", "idle_timeout"):
-            check_seconds(name, getattr(self, name), zero=True)
-        for name in ("connect_timeout", "max_lifetime", "ping_interval", "hold_warning"):
-            check_seconds(name, getattr(self, name))
-        if not isinstance(self.name, str | None):
-            raise TypeError(f"name must be a string, not {self.name!r}")
-        if self.listener is not None and not callable(self.listener):
-            raise TypeError(f"listener must be callable, not {self.listener!r}")
-        if not isinstance(self.load_test, bool):
-            raise TypeError(f"load_test must be True or False, not {self.load_test!r}")
-
     @classmethod
     def parse(cls, given: PoolOptions, base: Options | None = None) -> Options:
-        """Check keyword options, and lay them over ``base`` or the defaults.
-
-        ``None`` is accepted where the default is "off".
-        """
-        settings: dict[str, Any] = {}
-        for name, value in given.items():
-            if name not in _DEFAULTS:
-                hint = "".join(
-                    f"; did you mean {m!r}?" for m in get_close_matches(name, _DEFAULTS, 1)
-                )
-                raise TypeError(f"unknown pool option {name!r}{hint}")
-            settings[name] = math.inf if value is None and _DEFAULTS[name] == math.inf else value
-        if base is None:
-            return cls(**settings)
-        return replace(base, **settings) if settings else base
+        """Check keyword options, and lay them over ``base`` or the defaults."""
+        options = base or cls()
+        if given:
+            options = options._replace(**{name: _checked(name, v) for name, v in given.items()})
+        least, most = options.min_idle, options.max_size
+        if least > most or least == math.inf:
+            raise ValueError(f"min_idle={least!r} exceeds max_size={most!r}")
+        return options
 
 
-_DEFAULTS = {field.name: field.default for field in fields(Options)}
+def _checked(name: str, value: Any) -> Any:
+    """Return an option's value. ``None`` is accepted where the default is "off"."""
+    defaults = Options._field_defaults
+    if name not in defaults:
+        hint = "".join(f"; did you mean {m!r}?" for m in get_close_matches(name, defaults, 1))
+        raise TypeError(f"unknown pool option {name!r}{hint}")
+    if value is None and defaults[name] in (None, math.inf):
+        return defaults[name]
+    if name in ("max_size", "min_idle", "max_waiters"):
+        check_count(name, value, least=1 if name == "max_size" else 0)
+    elif name not in ("name", "listener", "load_test"):
+        check_seconds(name, value, zero=name in ("borrow_timeout", "connect_grace", "idle_timeout"))
+    elif name == "name" and not isinstance(value, str):
+        raise TypeError(f"name must be a string, not {value!r}")
+    elif name == "listener" and not callable(value):
+        raise TypeError(f"listener must be callable, not {value!r}")
+    elif name == "load_test" and not isinstance(value, bool):
+        raise TypeError(f"load_test must be True or False, not {value!r}")
+    return value
 
 
 def check_seconds(name: str, value: object, *, zero: bool = False) -> float:

@@ -42,6 +42,8 @@ class Reporter:
         self, uri: str, origin: str, options: Options, source: EventSource, totals: Figures | None
     ) -> None:
         self.counters: Figures = {}
+        #: Loans begun since ``count_borrows``. ``borrow`` adds to it, which is cheaper than a call.
+        self.borrows = 0
         #: Text only: the exception would pin its frames, and whatever they hold.
         self.last_connect_error: str | None = None
         self._uri = uri
@@ -69,6 +71,12 @@ class Reporter:
             self.counters[name] = self.counters.get(name, 0) + amount
             if self._totals is not None:
                 self._totals[name] = self._totals.get(name, 0) + amount
+
+    def count_borrows(self) -> int:
+        """Move ``borrows`` into the counters, and return how many they were."""
+        borrows, self.borrows = self.borrows, 0
+        self.count("borrows", borrows)
+        return borrows
 
     def emit(
         self, kind: EventKind, seconds: float, reason: str | None = None, peer: str | None = None
@@ -115,7 +123,7 @@ class Reporter:
     def mute(self) -> None:
         """In a forked child: say nothing more, since the parent will."""
         self._listener = self._totals = None
-        self.counters = {}
+        self.counters, self.borrows = {}, 0
         for mailbox in self._mailboxes.values():
             mailbox.pending.clear()
 

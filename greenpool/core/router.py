@@ -9,7 +9,7 @@ import gevent
 from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
 from greenpool.core.errors import PoolError
 from greenpool.core.group import PoolGroup
-from greenpool.core.lending import not_ours
+from greenpool.core.lending import IN_FLIGHT, not_ours
 from greenpool.core.options import PoolOptions
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import Lease, URIPool
@@ -53,10 +53,10 @@ class ConnectionPool(PoolGroup[RawT]):
             avoid=avoid,
         )
 
-    def restore(self, token: Token[RawT] | None) -> None:
+    def restore(self, token: Token[RawT] | None, error: BaseException | None = IN_FLIGHT) -> None:
         """End a loan, as :meth:`URIPool.restore` does. May yield."""
         if token is not None:
-            self._pool_of(token).restore(token)
+            self._pool_of(token).restore(token, error)
 
     def discard(self, token: Token[RawT] | None) -> None:
         """End a loan and retire its connection. May yield."""

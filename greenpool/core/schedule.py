@@ -44,7 +44,7 @@ class Schedule:
     def wake(self, hub: Any, now: float) -> None:
         """Resume the rounds, with ``hub`` among those that make them."""
         if hub not in self.alarms:
-            self.alarms[hub] = Alarm(hub, self._ring)
+            self.alarms[hub] = Alarm(hub, self._tick)
         self.awake_on = hub
         self.stay_awake(now)
 
@@ -77,8 +77,8 @@ class Schedule:
         elif hub in self.alarms:
             self.alarms[hub].ring_within(moment - now)
 
-    def tick_elsewhere(self) -> None:
-        for hub in self.alarms.keys() - {get_hub()}:
+    def tick_soon(self, hubs: Iterable[Any]) -> None:
+        for hub in list(hubs):
             post(hub, self._tick)
 
     def leave(self, hub: Any) -> None:
@@ -98,9 +98,6 @@ class Schedule:
                 _close_all(watchers)
             else:
                 post(self._watching_on, _close_all, watchers)
-
-    def _ring(self) -> None:
-        self._tick()
 
     def _stir(self) -> None:
         with lock:

@@ -23,7 +23,7 @@ class Slots:
     """
 
     def __init__(self, size: float) -> None:
-        self._holders: set[Holder] = set()
+        self._holders: dict[Holder, None] = {}
         #: Those that are being pinged or closed, and when their hubs should have done with that.
         self.due: dict[Holder, float] = {}
         self.resize(size)
@@ -37,13 +37,12 @@ class Slots:
     def take(self, holder: Holder) -> bool:
         taken = bool(self._semaphore.acquire(blocking=False))
         if taken:
-            self._holders.add(holder)
+            self._holders[holder] = None
             self.free -= 1
         return taken
 
     def transfer(self, holder: Holder, heir: Holder) -> None:
-        self._holders.remove(holder)
-        self._holders.add(heir)
+        self._holders[heir] = self._holders.pop(holder)
 
     def expect_by(self, holder: Holder, moment: float) -> None:
         if holder in self._holders:
@@ -55,7 +54,7 @@ class Slots:
 
     def release(self, holder: Holder) -> None:
         if holder in self._holders:
-            self._holders.remove(holder)
+            del self._holders[holder]
             self.due.pop(holder, None)
             self.free += 1
             if self.free > 0:

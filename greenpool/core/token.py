@@ -20,7 +20,17 @@ class Loan:
     ones are used again, because making ``watch`` would add a tenth to a warm borrow.
     """
 
-    __slots__ = ("__weakref__", "holder", "in_hook", "since", "stack", "state", "warned", "watch")
+    __slots__ = (
+        "__weakref__",
+        "asked",
+        "holder",
+        "in_hook",
+        "since",
+        "stack",
+        "state",
+        "warned",
+        "watch",
+    )
 
     def __init__(self, on_drop: Callable[[ref[Loan]], object]) -> None:
         #: Its key among the loans that are out.
@@ -30,6 +40,8 @@ class Loan:
         #: The greenlet that borrowed it or is restoring it, and when that began.
         self.holder: Any = None
         self.since = 0.0
+        #: If its caller had to wait: since when, and with what deadline.
+        self.asked: tuple[float, float] | None = None
         #: False only between the hooks that begin the loan and the one that ends it.
         self.in_hook = True
         #: Used only under ``hold_warning``.
@@ -40,7 +52,7 @@ class Loan:
 class Issuer(Protocol):
     """What a token needs of the pool that issued it."""
 
-    def _end(self, token: Token[Any], error: BaseException | None) -> None: ...
+    def restore(self, token: Token[Any], error: BaseException | None) -> None: ...
 
     def _connected(self, token: Token[Any], seconds: float, error: Exception | None) -> bool: ...
 
@@ -49,14 +61,13 @@ class Token(Generic[RawT]):
     """One loan of a connection. As a context manager, it restores itself on exit."""
 
     # ``borrow`` fills these in: an ``__init__`` call would add a tenth to a warm borrow.
-    __slots__ = ("__weakref__", "_asked", "_handling", "_loan", "_pool", "_raw", "_state")
+    __slots__ = ("__weakref__", "_handling", "_loan", "_pool", "_raw", "_state")
 
     _pool: Issuer  # a pool with a loan out is never collected
     _state: ConnectionState[RawT]
     _raw: RawT
     _loan: Loan | None  # ``None`` once restored
     _handling: BaseException | None  # already in flight at borrow, so not this loan's error
-    _asked: tuple[float, float] | None  # if its caller had to wait: since when, and its deadline
 
     @property
     def raw(self) -> RawT:
@@ -92,7 +103,7 @@ class Token(Generic[RawT]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._pool._end(self, error)
+        self._pool.restore(self, error)
 
     def __repr__(self) -> str:
         return f"<Token {'on loan' if self._loan else 'restored'} {self._state!r}>"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic
@@ -22,6 +21,8 @@ from greenpool.core.orphans import orphans
 from greenpool.core.state import Reason
 from greenpool.core.stats import Stats
 from greenpool.core.token import Token
+from greenpool.core.waiters import Waiter
+from greenpool.core.waiting import wait
 from greenpool.forking import on_fork
 from greenpool.hubs import lock, post, wait_until
 
@@ -58,17 +59,17 @@ class URIPool(Lending[RawT]):
         If not even one can be had, it raises what ``borrow`` would.
         """
         pool = self._coordinator
-        waiter = self._new_waiter(monotonic())
+        waiter = Waiter(getcurrent(), get_hub(), monotonic(), pool.options)
         with lock:
             pool.wake(waiter.hub, waiter.since)
         if not pool.inventory.open:
             pool.warmers += 1
             try:
-                loan = self._wait(pool, waiter)
+                loan = wait(pool, waiter)
             finally:
                 pool.warmers -= 1
             if loan is not None:
-                self._abort(pool, loan, None)
+                pool.undo_loan(loan, None)
         with lock:
             pool.settle(monotonic())
         policy = pool.connector.policy
@@ -81,7 +82,7 @@ class URIPool(Lending[RawT]):
     def resize(self, max_size: int | float) -> None:
         """Change ``max_size``. Loans beyond a lower one run on to their ends."""
         pool = self._coordinator
-        _between_steps(pool.resize, replace(pool.options, max_size=max_size))
+        _between_steps(pool.resize, Options.parse({"max_size": max_size}, pool.options).max_size)
 
     def stats(self) -> Stats:
         """Return the pool's figures as they are now."""
@@ -136,7 +137,7 @@ class URIPool(Lending[RawT]):
     def __del__(self) -> None:
         # A finalizer may run anywhere, so the closing is left to a hub.
         if pool := getattr(self, "_coordinator", None):
-            pool.reporter.count("borrows", pool.loans.take_count())
+            pool.reporter.count_borrows()
             was_open, pool.closed = not pool.closed, True
             if was_open and (pool.inventory.open or pool.connector.policy.attempts):
                 orphans.add(pool)
@@ -144,8 +145,9 @@ class URIPool(Lending[RawT]):
     def _start_afresh(self) -> None:
         """In a forked child: leave the parent's connections to the parent."""
         old = self._coordinator
+        options = old.options._replace(max_size=old.max_size)
         self._coordinator = Coordinator(
-            old.uri, old.origin, old.maker, old.options, old.totals, old.on_activity
+            old.uri, old.origin, old.maker, options, old.totals, old.on_activity
         )
         self._coordinator.closed = old.closed
         old.inherit()
@@ -187,8 +189,7 @@ class Lease(Generic[RawT]):
         traceback: TracebackType | None,
     ) -> None:
         token, self._token = self._token, None
-        if token is not None:
-            self._pool._end(token, error)
+        self._pool.restore(token, error)
 
 
 def _between_steps(change: Callable[..., None], *args: object) -> None:
@@ -206,7 +207,7 @@ def close_all(pools: Sequence[URIPool[Any]], timeout: float) -> None:
     if lock._is_owned() or (not timeout and getcurrent() is get_hub()):
         return  # a signal handler may be in either place, and cannot yield there
     for pool in inner:
-        while pool.tidy_one():
+        while pool.closer.tidy_one():
             pass
     wait_until(lambda: not any(pool.inventory.open for pool in inner), deadline - monotonic())
     longest_close = max((pool.options.connect_timeout for pool in inner), default=0)

@@ -10,6 +10,7 @@ from itertools import chain, takewhile
 from typing import Any
 
 from greenpool.core.errors import PoolError
+from greenpool.core.options import Options
 from greenpool.core.overload import Forecast
 from greenpool.core.state import ConnectionState
 from greenpool.core.token import Loan
@@ -31,19 +32,20 @@ class Waiter:
         greenlet: Any,
         hub: Any,
         since: float,
-        timeout: float,
-        deadline: float,
-        connect_timeout: float,
-        fresh: bool,
+        options: Options,
+        timeout: float | None = None,
+        connect_timeout: float | None = None,
+        deadline: float | None = None,
+        fresh: bool = False,
     ) -> None:
         self.greenlet = greenlet
         self.hub = hub
         self.context = copy_context()
         self.since = since
         #: When it abandons its whole job, and when it stops waiting.
-        self.deadline = deadline
-        self.until = min(since + timeout, deadline)
-        self.connect_timeout = connect_timeout
+        self.deadline = deadline = math.inf if deadline is None else deadline
+        self.until = min(since + (options.borrow_timeout if timeout is None else timeout), deadline)
+        self.connect_timeout = connect_timeout or options.connect_timeout
         self.fresh = fresh
         #: The peer that it wants to keep away from.
         self.avoid: str | None = None
@@ -55,11 +57,6 @@ class Waiter:
         #: Until when it prefers the connect that is under way for it.
         self.own_connect_until = -math.inf
         self.passed_over = False
-
-    @property
-    def is_particular(self) -> bool:
-        """Whether it may refuse a connection that can serve its hub."""
-        return self.fresh or self.avoid is not None or self.own_connect_until > -math.inf
 
     def could_use(self, state: ConnectionState[Any]) -> bool:
         """Say whether ``state`` would do, once it had room."""
@@ -98,6 +95,11 @@ class WaitQueue:
     @property
     def oldest(self) -> Waiter:
         return next(iter(self.passed_over or self._in_line))
+
+    @property
+    def running_hub(self) -> Any:
+        """A waiter's hub, if there is one. That is running, and no other is sure to be."""
+        return next(iter(self.hubs), None)
 
     @property
     def next_to_connect(self) -> Waiter | None:

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 import re
 
@@ -38,7 +37,7 @@ def test_a_bad_option_is_named_with_its_value(maker, name, value, kind):
 
 
 def test_the_typed_keywords_are_exactly_the_options():
-    assert list(PoolOptions.__annotations__) == [f.name for f in dataclasses.fields(Options)]
+    assert list(PoolOptions.__annotations__) == list(Options._fields)
 
 
 def test_a_misspelt_option_gets_a_suggestion(new_pool):

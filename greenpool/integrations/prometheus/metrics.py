@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, make_wsgi_app
 from greenpool.core.events import Event
 from greenpool.core.options import check_count
 from greenpool.forking import on_fork
-from greenpool.hubs import Alarm
+from greenpool.hubs import Alarm, weakly
 from greenpool.integrations._metrics.bookkeeper import Bookkeeper
 from greenpool.integrations.prometheus import workers
 from greenpool.integrations.prometheus.endpoints import EndpointGauge
@@ -78,7 +78,7 @@ class PoolMetrics:
         self._next_sample = -math.inf
         if self._bookkeeper.has_pools():
             self._next_sample = monotonic() + SAMPLE_INTERVAL
-            Alarm(gevent.get_hub(), self._ring).ring_within(SAMPLE_INTERVAL)
+            Alarm(gevent.get_hub(), weakly(self._ring)).ring_within(SAMPLE_INTERVAL)
         for labels, figures in self._bookkeeper.gauges().items():
             for name, gauge in self._instruments.gauges.items():
                 gauge.labels(*labels).set(figures[name])
