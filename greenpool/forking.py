@@ -9,12 +9,16 @@ from __future__ import annotations
 import _socket
 import os
 from collections.abc import Callable
+from random import Random
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import gevent
 
 T = TypeVar("T")
+
+#: Not the ``random`` module's own, which a program may have seeded. Each child seeds it anew.
+own_random = Random()
 
 _hooks: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
 _to_sever: set[int] = set()
@@ -36,6 +40,7 @@ def sever(descriptor: int | None) -> None:
 
 
 def _in_child() -> None:
+    own_random.seed()
     for owner, hook in list(_hooks.items()):
         hook(owner)
     if _to_sever:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import count
-from random import Random
 from time import monotonic
 from typing import Any, Generic, NamedTuple, Protocol
 
@@ -22,7 +21,7 @@ from greenpool.balancing.balancer import Balancer
 from greenpool.balancing.endpoint import ConnectionT, Endpoint, EndpointHealth, Outcome
 from greenpool.balancing.membership import Answer, Target
 from greenpool.balancing.roster import Roster
-from greenpool.forking import on_fork
+from greenpool.forking import own_random
 from greenpool.hubs import lock, spawn, time_limit, wait_until
 
 #: Seconds for which a caller relies on a connect before another endpoint is tried beside it, and
@@ -232,7 +231,7 @@ class Routing(Generic[ConnectionT]):
 
     def _follow(self, roster: Roster[ConnectionT]) -> None:
         if len(roster.members) > 1:
-            self.balancer = self.balancer or Balancer(roster, _random)
+            self.balancer = self.balancer or Balancer(roster, own_random)
         elif self.balancer is not None:
             self.balancer.stand_down()
             self.balancer = roster.wanted = None
@@ -274,19 +273,14 @@ class Routing(Generic[ConnectionT]):
             _asking.reset(mark)
             self._asking_until = -math.inf
         with lock:
-            self._roster = self._roster or Roster(_random)
+            self._roster = self._roster or Roster(own_random)
             self._roster.update(answer, monotonic())
             self._follow(self._roster)
 
 
-#: Not the ``random`` module's own, which a program may have seeded.
-_random = Random()
-on_fork(_random, Random.seed)
-
-
 @lru_cache(maxsize=1024)
 def _turns(origin: str) -> count[int]:
-    return count(_random.getrandbits(16))
+    return count(own_random.getrandbits(16))
 
 
 def _in_turn(source: Source) -> list[Target]:

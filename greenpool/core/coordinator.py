@@ -70,6 +70,8 @@ class Coordinator(Generic[RawT]):
         self.inherited = False
         #: Someone is waiting, or the pool is over its cap, so the end of a loan is an event.
         self.pressed = False
+        #: A listener, ``hold_warning`` or a balancer must hear of each loan.
+        self.followed = bool(options.listener or options.hold_warning < math.inf)
         #: Callers of ``warm`` who are waiting. What each is granted will be a spare after all.
         self.warmers = 0
         tick = weakly(self._tick)
@@ -151,6 +153,8 @@ class Coordinator(Generic[RawT]):
         if inventory.retired or self.closer.strays:
             self.closer.call_tidiers()
         self.pressed = queue.count > 0 or slots.free < 0
+        if self.routing.balancer is not None:
+            self.followed = True
 
     def adopt(self, state: ConnectionState[RawT], seconds: float, now: float) -> None:
         """Take in a new connection, which took ``seconds`` to make."""

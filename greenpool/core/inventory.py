@@ -13,10 +13,8 @@ from weakref import ref
 from greenpool.balancing.routing import Routing
 from greenpool.core.connection import RawT
 from greenpool.core.options import Options
-from greenpool.core.state import MOVES, ConnectionState, Reason, State
+from greenpool.core.state import ConnectionState, Reason, State
 from greenpool.core.token import Loan
-
-_BORROW, _LAST_RESTORE = MOVES["borrow"], MOVES["last restore"]
 
 #: Reasons that, for a connection that was never used, would be likely to hit its successor too.
 _LIKELY_TO_RECUR = {
@@ -91,6 +89,9 @@ class Inventory(Generic[RawT]):
                 if (found := self._find(hub, now, wanted)) is None:
                     return None
                 self.assign(state := found, hub)
+                if not state.borrowers and state is not idle[-1]:
+                    idle.remove(state)
+                    idle.append(state)
             try:
                 room = state.connection.max_borrowers - state.borrowers
             except Exception as error:
@@ -108,13 +109,16 @@ class Inventory(Generic[RawT]):
             elif now - state.idle_since > self._idle_timeout and len(idle) > self._min_idle:
                 self.retire(state, Reason.IDLE_TIMEOUT, now)
             else:
-                idle.pop() if idle[-1] is state else idle.remove(state)
+                idle.pop()
                 if room > 1:
                     self.share(state)
                 break
-        state.stage = _BORROW[state.stage]
+        state.stage = state.stage.after_borrow
         state.borrowers += 1
-        loan = self._spare_loans.pop() if self._spare_loans else Loan(self._on_drop)
+        try:
+            loan = self._spare_loans.pop()
+        except IndexError:
+            loan = Loan(self._on_drop)
         loan.state = state
         loan.holder = holder
         loan.since = now
@@ -145,7 +149,7 @@ class Inventory(Generic[RawT]):
         if state.borrowers:
             self.share(state)
             return
-        state.stage = _LAST_RESTORE[state.stage]
+        state.stage = state.stage.after_last_restore
         if state.reason is not None:
             self.expiring.pop(state, None)
             self.retired[state] = None
@@ -179,7 +183,7 @@ class Inventory(Generic[RawT]):
 
     def begin_ping(self, state: ConnectionState[RawT]) -> None:
         self.idle.remove(state)
-        state.stage = _BORROW[state.stage]
+        state.stage = state.stage.after_borrow
         state.borrowers = 1
         self.pinging[state] = None
 
@@ -199,7 +203,7 @@ class Inventory(Generic[RawT]):
         if reason in _LIKELY_TO_RECUR and state.is_new_since(now - 0.5):
             self.wasted_at = now
         state.reason = reason.value
-        state.stage = MOVES["expire"][state.stage]
+        state.stage = state.stage.after_expiry
         if state.borrowers:
             self.sharing.pop(state, None)
             self.expiring[state] = None
@@ -224,7 +228,7 @@ class Inventory(Generic[RawT]):
             return False
         self.assign(state, hub)
         state.connection._on_change = None
-        state.stage = MOVES["close"][state.stage]
+        state.stage = state.stage.after_close
         del self.retired[state], self.open[state]
         self._routing.forget(state)
         return True

@@ -37,12 +37,9 @@ class Lending(Generic[RawT]):
     """The half of a ``URIPool`` that runs in the borrower's own greenlet."""
 
     _coordinator: Coordinator[RawT]
-    #: Each loan must be reported, to a listener or for ``hold_warning``.
-    _observed: bool
 
     def borrow(
         self,
-        *,
         timeout: float | None = None,
         connect_timeout: float | None = None,
         deadline: float | None = None,
@@ -91,27 +88,23 @@ class Lending(Generic[RawT]):
             state: Any = loan.state
             connection = state.connection
             if (connection.ready and not state.moved) or _prepare(pool, loan, state):
-                is_open = False
                 try:
-                    if is_open := connection.is_open():
-                        raw = connection.lend()
+                    if connection.is_open():
                         break
                     pool.undo_loan(loan, Reason.DEAD)
                 except BaseException as error:
-                    failed = Reason.LEND_FAILED if is_open else Reason.IS_OPEN_FAILED
-                    if not pool.undo_loan(loan, failed, error):
+                    if not pool.undo_loan(loan, Reason.IS_OPEN_FAILED, error):
                         raise
-                    if is_open:
-                        label = pool.reporter.label
-                        raise PoolError(f"{label}: the connection's lend() failed") from error
+        try:
+            raw = connection.lend()
+        except BaseException as error:
+            if not pool.undo_loan(loan, Reason.LEND_FAILED, error):
+                raise
+            raise PoolError(f"{pool.reporter.label}: the connection's lend() failed") from error
         loan.in_hook = False
         pool.reporter.borrows += 1
-        if pool.routing.balancer is not None:
-            with lock:
-                if pool.routing.begin_loan(loan.watch, state, pool.slots.free <= 0, loan.since):
-                    pool.settle(loan.since)
-        if self._observed:
-            _observe(pool, loan, loan.since - waiter.since if waiter else 0.0)
+        if pool.followed:
+            _report_borrow(pool, loan, state)
         token: Token[RawT] = Token()
         token._pool = self
         token._state = state
@@ -139,25 +132,21 @@ class Lending(Generic[RawT]):
         token._loan = token._handling = None
         # A cleared reference means that the collector is finalizing the token's owner, at some
         # arbitrary point in the program. The loan is among the strays already.
-        if loan.watch() is None:
+        watch = loan.watch
+        if watch() is None:
             return
         pool = self._coordinator
-        if collecting or _holds_lock() or loan.holder is not getcurrent():  # noqa: SIM102
-            if not strays.take_over(pool, token, loan, error):
-                return
+        unusual = collecting or _holds_lock() or loan.holder is not getcurrent()
+        if unusual and not strays.take_over(pool, token, loan, error):
+            return
         state = token._state
         began = loan.since
         loan.since = now = monotonic()
         loan.in_hook = True
         reason: Reason | None = _INTERRUPTED
         try:
-            if self._observed:
-                pool.reporter.emit("restored", now - began)
-            if pool.routing.balancer is not None:
-                outcome = hooks.outcome(state.connection, token._raw, error)
-                with lock:
-                    if pool.routing.end_loan(loan.watch, state, outcome, now):
-                        pool.settle(now)
+            if pool.followed:
+                _report_restore(pool, token, loan, now - began, error)
             if state.connection.reset(token._raw, error):
                 reason = None
             elif error is None:
@@ -236,12 +225,33 @@ def _prepare(pool: Coordinator[RawT], loan: Loan, state: ConnectionState[RawT]) 
     return False
 
 
-def _observe(pool: Coordinator[Any], loan: Loan, waited: float) -> None:
-    pool.reporter.emit("borrowed", waited)
+def _report_borrow(pool: Coordinator[RawT], loan: Loan, state: ConnectionState[RawT]) -> None:
+    if pool.routing.balancer is not None:
+        with lock:
+            if pool.routing.begin_loan(loan.watch, state, pool.slots.free <= 0, loan.since):
+                pool.settle(loan.since)
+    if pool.options.listener is not None:
+        pool.reporter.emit("borrowed", loan.since - loan.asked[0] if loan.asked else 0.0)
     if pool.options.hold_warning < math.inf:
         frames = traceback.walk_stack(sys._getframe(1))
         loan.stack = traceback.StackSummary.extract(frames, lookup_lines=False)[::-1]
         loan.warned = False
+
+
+def _report_restore(
+    pool: Coordinator[RawT],
+    token: Token[RawT],
+    loan: Loan,
+    held: float,
+    error: BaseException | None,
+) -> None:
+    if pool.options.listener is not None:
+        pool.reporter.emit("restored", held)
+    if pool.routing.balancer is not None:
+        outcome = hooks.outcome(token._state.connection, token._raw, error)
+        with lock:
+            if pool.routing.end_loan(loan.watch, token._state, outcome, loan.since):
+                pool.settle(loan.since)
 
 
 def not_ours(token: object) -> Exception:

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple, TypedDict
 
 from greenpool.core.events import Event
+from greenpool.core.redact import redact
 
 
 class PoolOptions(TypedDict, total=False):
@@ -81,8 +82,9 @@ def _checked(name: str, value: Any) -> Any:
 def check_seconds(name: str, value: object, *, zero: bool = False) -> float:
     """Return ``value`` if it is a usable time, and otherwise raise an error that names it."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
+        shown = redact(value) if isinstance(value, str) else value  # it may be a misplaced URI
         raise TypeError(
-            f"{name} must be a number of seconds (math.inf for no limit), not {value!r}"
+            f"{name} must be a number of seconds (math.inf for no limit), not {shown!r}"
         )
     if not (value > 0 or (zero and value == 0)):
         bound = "zero or more" if zero else "more than zero"

@@ -9,20 +9,19 @@
           CLOSED
 
 Retiring a connection is expiring it early, so the pool has one way out and it passes through
-"not borrowed". ``MOVES`` has every legal move, and any other is a ``KeyError``.
+"not borrowed". ``MOVES`` has every legal move, and any other is an ``AttributeError``.
 """
 
 from __future__ import annotations
 
 import enum
-import random
 from time import monotonic
 from typing import Any, Generic
 
 from greenpool.core.connection import Connection, RawT, address_of
+from greenpool.forking import own_random
 
-#: Jitter comes from the system, so it disturbs no seeded program and differs between forks.
-jitter = random.SystemRandom().uniform
+jitter = own_random.uniform
 
 
 class State(enum.Enum):
@@ -34,26 +33,24 @@ class State(enum.Enum):
     BORROWED_EXPIRED = enum.auto()
     CLOSED = enum.auto()
 
-    __hash__ = object.__hash__  # an enum's own is written in Python, and each loan needs two
+    #: Where each move leads. ``MOVES`` fills these in.
+    after_borrow: State
+    after_last_restore: State
+    after_expiry: State
+    after_close: State
 
 
-MOVES = {
-    "borrow": {
-        State.NOT_BORROWED_VALID: State.BORROWED_VALID,
-        State.BORROWED_VALID: State.BORROWED_VALID,
-    },
-    "last restore": {
-        State.BORROWED_VALID: State.NOT_BORROWED_VALID,
-        State.BORROWED_EXPIRED: State.NOT_BORROWED_EXPIRED,
-    },
-    "expire": {
-        State.NOT_BORROWED_VALID: State.NOT_BORROWED_EXPIRED,
-        State.BORROWED_VALID: State.BORROWED_EXPIRED,
-    },
-    "close": {
-        State.NOT_BORROWED_EXPIRED: State.CLOSED,
-    },
-}
+MOVES = (
+    (State.NOT_BORROWED_VALID, "borrow", State.BORROWED_VALID),
+    (State.BORROWED_VALID, "borrow", State.BORROWED_VALID),
+    (State.BORROWED_VALID, "last_restore", State.NOT_BORROWED_VALID),
+    (State.BORROWED_EXPIRED, "last_restore", State.NOT_BORROWED_EXPIRED),
+    (State.NOT_BORROWED_VALID, "expiry", State.NOT_BORROWED_EXPIRED),
+    (State.BORROWED_VALID, "expiry", State.BORROWED_EXPIRED),
+    (State.NOT_BORROWED_EXPIRED, "close", State.CLOSED),
+)
+for _before, _move, _after in MOVES:
+    setattr(_before, f"after_{_move}", _after)
 
 
 class Reason(enum.Enum):
@@ -142,7 +139,7 @@ class ConnectionState(Generic[RawT]):
     @property
     def state(self) -> State:
         """Its state now. It has expired once its time is up, even before the pool has looked."""
-        return MOVES["expire"].get(self.stage, self.stage) if self.expired else self.stage
+        return self.stage.after_expiry if self.expired and self.reason is None else self.stage
 
     @property
     def borrowed(self) -> bool:

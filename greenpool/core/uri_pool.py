@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from time import monotonic
 from types import TracebackType
@@ -38,9 +37,7 @@ class URIPool(Lending[RawT]):
         self._open(Coordinator(uri, origin_of(maker, uri), maker, Options.parse(options)))
 
     def _open(self, coordinator: Coordinator[RawT]) -> None:
-        options = coordinator.options
         self._coordinator = coordinator
-        self._observed = bool(options.listener or options.hold_warning < math.inf)
         on_fork(self, URIPool._start_afresh)
 
     def connection(

@@ -350,3 +350,15 @@ def test_a_dropped_token_is_noticed_while_an_earlier_borrows_error_is_kept(new_p
     pool.borrow()
     eventually(lambda: pool.stats().reclaimed, timeout=2)
     assert kept.value.__traceback__
+
+
+def test_an_error_given_to_restore_counts_in_place_of_the_one_in_flight(new_router, maker):
+    router = new_router()
+    token = router.borrow("mock://origin")
+    try:
+        raise OSError
+    except OSError:
+        router.restore(token, None)
+    assert maker.open == [token.connection]
+    router.restore(router.borrow("mock://origin"), OSError())
+    assert maker.attempts == 1 and not maker.open

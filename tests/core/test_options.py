@@ -81,6 +81,11 @@ def test_something_that_is_no_maker_is_refused(wrong):
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_uri_given_to_the_wrong_borrow_is_refused_without_its_password(new_pool):
+    with pytest.raises(TypeError, match=r"timeout must be .* not 'db://host'"):
+        new_pool().borrow("db://app:hunter2@host")
+
+
 def test_a_uri_and_its_origin_must_be_strings(maker):
     with pytest.raises(TypeError, match="URI must be a string, not bytes"):
         URIPool(b"mock://", maker)
