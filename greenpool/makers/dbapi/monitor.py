@@ -20,6 +20,7 @@ from gevent.monkey import get_original
 from greenpool.forking import on_fork, sever
 from greenpool.hubs import lock, post, wait_until
 from greenpool.makers.dbapi.hooks import connecting
+from greenpool.threads import start_native_thread
 from greenpool.wire import tcp
 
 #: Seconds in which a server must let the monitor in, or count as out of reach.
@@ -33,7 +34,6 @@ _REQUESTS_TO_A_PROXY = 5
 #: Seconds for which a process that is exiting waits for its cancels.
 _EXIT_WITHIN = 2.0
 
-_start_thread = get_original("_thread", "start_new_thread")
 _sleep = get_original("time", "sleep")
 _monitors: WeakSet[Monitor] = WeakSet()
 
@@ -154,7 +154,7 @@ class Monitor:
                 self._running = True
                 try:
                     self.threads += 1
-                    _start_thread(self._run, ())
+                    start_native_thread(self._run, ())
                 except RuntimeError:  # the process can have no more threads
                     self.threads -= 1
                     self._drop_jobs()

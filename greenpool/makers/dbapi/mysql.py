@@ -55,6 +55,9 @@ class Reset:
     until the check first fails.
     """
 
+    #: The last answer that was all OKs. The next is nearly always the same.
+    _good_answer: bytes | None
+
     def __init__(self, attempt: Attempt, set_up: list[str], encoding: str) -> None:
         text = "\n".join(set_up)
         for name in set(_CALL.findall(text)):
@@ -98,19 +101,24 @@ class Reset:
 
     def judge(self, answer: bytes) -> bool | None:
         """Say whether ``answer`` is just an OK for each command, or ``None`` if more is to come."""
+        if answer == self._good_answer:
+            return True
         start = failed = 0
         for _ in range(self._count):
             if len(answer) < start + 5:
                 return None
             failed |= answer[start + 4]
             start += 4 + int.from_bytes(answer[start : start + 3], "little")
-        return None if len(answer) < start else len(answer) == start and not failed
+        if len(answer) == start and not failed:
+            self._good_answer = answer
+        return None if len(answer) < start else answer == self._good_answer
 
     def _use(self, statements: list[str]) -> None:
         statements = statements + self._remake
         commands = [_RESET_CONNECTION, *(_QUERY + s.encode(self._encoding) for s in statements)]
         self.packets = b"".join(len(c).to_bytes(3, "little") + b"\0" + c for c in commands)
         self._count = len(commands)
+        self._good_answer = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from greenpool.makers.dbapi.pymysql_queries import AUTOCOMMIT, IN_TRANSACTION, Q
 from greenpool.makers.dbapi.server import ConnectionGroup, ServerConnection
 from greenpool.makers.dbapi.stream import Stream
 from greenpool.wire import tcp
+from greenpool.wire.channel import READ_SIZE
 from greenpool.wire.private.pymysql import CONNECTIONS
 
 CONNECTIONS.require()
@@ -51,7 +52,7 @@ class DriverConnection(ServerConnection):
             )
         raw._rfile.close()
         self._sock = raw._sock = Stream(raw._sock)
-        raw._rfile = io.BufferedReader(self._sock)
+        raw._rfile = io.BufferedReader(self._sock, READ_SIZE)
         self._queries = Queries.of(raw)
         self._answer = b""
         super().__init__(raw, group, self._sock.waits)
@@ -86,7 +87,7 @@ class DriverConnection(ServerConnection):
 
     def finish_set_up(self) -> None:
         raw = self.raw
-        self._queries.stop_recording()
+        self._queries.set_up, self._queries.guarded = None, self.group.guard_writes
         self._autocommit = raw.server_status & AUTOCOMMIT
         self._reports = self.group.guard_writes and _attempt(raw, _REPORT_TRANSACTIONS) is not None
         if not self._resets:
@@ -128,14 +129,12 @@ class DriverConnection(ServerConnection):
         if not (self._resets and is_plain and self.is_quiet()):
             command()
             return
-        # With no buffer, PyMySQL reads only its own answer.
-        buffered, raw._rfile = raw._rfile, self._sock
         self._sock.trailer = self._reset.packets
         try:
             command()
         finally:
             if raw.open:
-                raw._rfile, raw.server_status = buffered, self._status
+                raw.server_status = self._status
                 self._is_reset = self._resetting = True
                 self.ready = False
 
@@ -151,13 +150,7 @@ class DriverConnection(ServerConnection):
             and self.is_quiet()
         ) or super().reset(raw, error)
 
-    def settings_differ(self) -> bool:
-        return not self.group.reset_session or super().settings_differ()
-
-    def put_settings_back(self) -> None:
-        super().put_settings_back()
-        if self.group.reset_session:  # the reset does the rest
-            return
+    def reset_in_part(self) -> None:
         if self.raw.server_status & AUTOCOMMIT != self._autocommit:
             self.execute(f"SET autocommit = {int(bool(self._autocommit))}")
         if self._queries.isolation_changed:
@@ -181,7 +174,7 @@ class DriverConnection(ServerConnection):
         self._sock.sendall(self._reset.packets)
 
     def read_reset(self) -> bool | None:
-        while data := self._sock.recv_nowait():
+        while data := self._sock.read_nowait(self.raw._rfile):
             self._answer += data
             if (worked := self._reset.judge(self._answer)) is not None:
                 self._answer = b""
@@ -189,8 +182,6 @@ class DriverConnection(ServerConnection):
                     return worked
                 if self._sock.channel.send_nowait(self._reset.packets) < len(self._reset.packets):
                     return False
-        if data is not None:
-            raise ConnectionError("the server hung up")
         return None
 
     def close_driver(self) -> None:

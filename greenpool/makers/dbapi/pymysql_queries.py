@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,6 +18,10 @@ from greenpool.makers.dbapi.server import ServerConnection
 IN_TRANSACTION = 1
 AUTOCOMMIT = 2
 _STATE_CHANGED = 1 << 14
+
+# Bits for what has been seen in the open transaction: rows were changed, a table was opened for
+# writing, a statement failed, and a statement that may have called a routine succeeded.
+_CHANGED_ROWS, _OPENED_TO_WRITE, _FAILED, _CALLED = 1, 2, 4, 8
 
 _DEADLOCK = 1213
 #: Under some of the server's settings, these undo the whole transaction, as a deadlock does.
@@ -42,19 +45,21 @@ class Queries:
     def __init__(self, raw: Any) -> None:
         self.running = 0
         self.isolation_changed = False
+        #: The end of a loan may ask :meth:`has_written`.
+        self.guarded = False
+        #: Where the queries are recorded, while the connection is being set up.
+        self.set_up = set_up_sql.get(raw)
         #: The queries are one ``transaction()`` block, of which half must never be committed.
         self.all_or_nothing = False
         #: The server has rolled that block back, and the borrower has not called ``rollback``.
         self.undone = False
-        # What is known of the open transaction: rows were changed, a table was opened for
-        # writing, a statement failed, and one that may have called a routine succeeded.
-        self._changed_rows = self._opened_to_write = self._failed = self._called = False
+        self._seen = 0
         self._raw = ref(raw.query.__self__)
-        self._set_up = set_up_sql.get(raw)
-        self._query, self._read_ok = raw.query.__func__, raw._read_ok_packet.__func__
+        self._query, self._next_result = raw.query.__func__, raw.next_result.__func__
         self._commit, self._rollback = raw.commit.__func__, raw.rollback.__func__
-        raw.query, raw.commit, raw.rollback = self.query, self.commit, self.rollback
-        raw.next_result = partial(self._run, raw.next_result.__func__)
+        self._read_ok = raw._read_ok_packet.__func__
+        raw.query, raw.next_result = self._run, partial(self._run, None)
+        raw.commit, raw.rollback = self._commit_if_whole, self._roll_back
         raw._read_ok_packet = self._follow_ok
 
     @staticmethod
@@ -63,47 +68,22 @@ class Queries:
         follower = raw.query.__self__
         return follower if isinstance(follower, Queries) else Queries(raw)
 
-    def stop_recording(self) -> None:
-        self._set_up = None
-
     def has_written(self) -> bool:
         """Say whether a rollback would lose anything, going by the server's last "OK".
 
         A statement that fails has opened its tables for writing too, though it wrote nothing.
         """
-        return self._changed_rows or (self._opened_to_write and (self._called or not self._failed))
-
-    def query(self, sql: Any, unbuffered: bool = False) -> int:
-        if self.undone:
-            raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
-        rows = self._run(self._query, sql, unbuffered)
-        raw: Any = self._raw()
-        if self._set_up is not None:
-            self._set_up.append(sql if isinstance(sql, str) else sql.decode(raw.encoding, "ignore"))
-        start = sql if isinstance(sql, str) else sql[:_LONGEST_START].decode("latin1")
-        if not rows and _SETS_ISOLATION.search(start, 0, _LONGEST_SET):
-            self.isolation_changed = True
-        if raw.server_status & IN_TRANSACTION and not self._changed_rows:
-            self._changed_rows = bool(rows and _WRITES.match(start))  # RETURNING gives no "OK"
-            if not (self._called or self.all_or_nothing):
-                self._called = bool(_CALLS.search(start, 0, _LONGEST_START))
-        return rows
-
-    def commit(self) -> None:
-        if self.undone:
-            raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
-        self._commit(self._raw())
-        self.forget_transaction()
-
-    def rollback(self) -> None:
-        self.undone = False
-        self._rollback(self._raw())
-        self.forget_transaction()
+        seen = self._seen
+        explained = seen & _FAILED and not seen & _CALLED
+        return bool(seen & _CHANGED_ROWS or (seen & _OPENED_TO_WRITE and not explained))
 
     def forget_transaction(self) -> None:
-        self._changed_rows = self._opened_to_write = self._failed = self._called = False
+        self.undone, self._seen = False, 0
 
-    def _run(self, method: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    def _run(self, sql: Any, unbuffered: bool = False) -> int:
+        """Run a query or, given ``None``, read the last one's next result."""
+        if self.undone and sql is not None:
+            raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
         raw: Any = self._raw()
         # PyMySQL takes the status from "OK" replies, but not from rows or errors, though a SELECT
         # opens a transaction too. So the worst is assumed until the next "OK" says otherwise.
@@ -111,7 +91,10 @@ class Queries:
             raw.server_status |= IN_TRANSACTION
         self.running += 1
         try:
-            rows = method(raw, *args, **kwargs)
+            if sql is None:
+                rows: int = self._next_result(raw, unbuffered)
+            else:
+                rows = self._query(raw, sql, unbuffered)
         except (pymysql.MySQLError, UnicodeEncodeError) as error:
             self._note_error(raw, error.args[0] if error.args else None)
             raise
@@ -121,35 +104,66 @@ class Queries:
             raise
         finally:
             self.running -= 1
-        if not (result := raw._result).field_count:
-            self._changed_rows |= rows > 0
-            self._note_ok(result)
+        if self.set_up is not None and sql:
+            self.set_up.append(sql if isinstance(sql, str) else sql.decode(raw.encoding, "ignore"))
+        if self.guarded and not self.all_or_nothing and raw.server_status & IN_TRANSACTION:
+            self._note_words(_start_of(sql), rows)
+        if not raw._result.field_count:
+            if rows:
+                self._seen |= _CHANGED_ROWS
+            elif _SETS_ISOLATION.search(_start_of(sql), 0, _LONGEST_SET):
+                self.isolation_changed = True
+            self._note_ok(raw._result)
         return rows
 
+    def _commit_if_whole(self) -> None:
+        if self.undone:
+            raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
+        self._commit(self._raw())
+        self._seen = 0
+
+    def _roll_back(self) -> None:
+        self.undone, self._seen = False, 0
+        self._rollback(self._raw())
+
     def _follow_ok(self) -> Any:
-        self._note_ok(reply := self._read_ok(self._raw()))
+        reply = self._read_ok(self._raw())
+        if self._seen or reply.server_status & IN_TRANSACTION:
+            self._note_ok(reply)
         return reply
+
+    def _note_words(self, sql: str, rows: int) -> None:
+        if rows and _WRITES.match(sql):  # with RETURNING, it looks like a SELECT
+            self._seen |= _CHANGED_ROWS
+        elif _CALLS.search(sql):
+            self._seen |= _CALLED
 
     def _note_ok(self, reply: Any) -> None:
         if reply.server_status & _STATE_CHANGED and (message := reply.message):
             # The report follows the text that PyMySQL's users may know, and is cut off from it.
             reply.message = message[: message[0] and message[0] + 1]
-            if report := _REPORT.search(message):
-                self._opened_to_write = report[1] == b"W"
+            if (report := _REPORT.search(message)) and report[1] == b"W":
+                self._seen |= _OPENED_TO_WRITE
+            elif report:  # BEGIN has committed the last transaction, or this one has only read
+                self._seen &= ~_OPENED_TO_WRITE
         if not reply.server_status & IN_TRANSACTION:
-            self.forget_transaction()
+            self._seen = 0
 
     def _note_error(self, raw: Any, code: object) -> None:
         if code in _READ_ONLY and isinstance(pooled := DBAPIConnection.of(raw), ServerConnection):
             pooled.write_refused = True
         undone = code == _DEADLOCK
-        at_risk = self.all_or_nothing and (self._changed_rows or code in _LOCK_ERRORS)
+        at_risk = self.all_or_nothing and (self._seen & _CHANGED_ROWS or code in _LOCK_ERRORS)
         if at_risk and raw.open and not undone:
             with suppress(pymysql.MySQLError):
                 raw.ping(reconnect=False)
                 undone = not raw.server_status & IN_TRANSACTION
         if undone:
-            self.undone = self.all_or_nothing
-            self.forget_transaction()
-        self._failed = True
+            self.undone, self._seen = self.all_or_nothing, 0
+        self._seen |= _FAILED
         raw.server_status |= IN_TRANSACTION
+
+
+def _start_of(sql: str | bytes | None) -> str:
+    start = (sql or "")[:_LONGEST_START]
+    return start if isinstance(start, str) else start.decode("latin1")

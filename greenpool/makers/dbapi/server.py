@@ -108,7 +108,6 @@ class ServerConnection(DBAPIConnection):
         #: Whether the session is reset after each loan, and whether that is done or under way.
         self._resets = group.reset_session
         self._is_reset = self._resetting = False
-        self._single_use = False
         self._timeout_changed = False
         own_options = self.own_tcp_options()
         # The kernel's limit on unacknowledged data would override the user's keepalives too.
@@ -161,6 +160,9 @@ class ServerConnection(DBAPIConnection):
     def reset_driver(self) -> None:
         """Put back the part of the session that the driver keeps. Never yields."""
 
+    def reset_in_part(self) -> None:
+        """With no reset, put back those settings that the driver keeps on the server. May yield."""
+
     def make_cancel(self, session: Session) -> Cancel:
         """Gather what stopping the statement will take, while the connection is still open."""
         return Cancel(session)
@@ -180,7 +182,7 @@ class ServerConnection(DBAPIConnection):
                 if not self.is_quiet():
                     raise
                 self.group.warn_of_reset(reason)
-                self._resets, self._single_use = False, True
+                self._resets = False
         self.waits.watch(self.group.monitor, session, self._descriptor, weakly(self._abandon))
 
     def get_ready(self) -> bool:
@@ -231,11 +233,13 @@ class ServerConnection(DBAPIConnection):
             self.write_refused = False
             if self.group.found_primary and self._is_read_only():
                 self.group.retire_all()
-        if self._single_use:
-            self.retired = True
-        if self.settings_differ():
+        if self._read_settings(raw) != self._expected:
             self.put_settings_back()
-        if self._resets and not self.retired:
+        if not self.group.reset_session:
+            self.reset_in_part()
+        elif not self._resets:  # no reset could bring back what connecting left
+            self.retired = True
+        elif not self.retired:
             self.reset_driver()
             if not self._is_reset:
                 self.send_reset()
@@ -247,9 +251,6 @@ class ServerConnection(DBAPIConnection):
                 " `with transaction(pool)`, or call commit() or rollback() before the block ends"
             )
         return not self.retired
-
-    def settings_differ(self) -> bool:
-        return bool(self._read_settings(self.raw) != self._expected)
 
     @property
     def slow_close(self) -> bool:  # type: ignore[override]

@@ -44,6 +44,7 @@ class Stream(io.RawIOBase):
         #: Goes out behind whatever is sent next, in the same write.
         self.trailer = b""
         self._unread = b""
+        self._may_wait = True
         self._turn_ends = 0.0
 
     def readable(self) -> bool:
@@ -55,24 +56,35 @@ class Stream(io.RawIOBase):
     def settimeout(self, seconds: float | None) -> None:
         """Do nothing, since ``waits`` has the timeout."""
 
-    def recv_nowait(self) -> bytes | None:
-        """Return what has arrived: ``None`` for nothing, and ``b""`` at the end."""
-        data, self._unread = self._unread, b""
-        return data or self.channel.recv_nowait()
+    def read_nowait(self, file: io.BufferedReader[Stream]) -> bytes:
+        """Return what has arrived, if anything, through the ``file`` that reads from this."""
+        self._may_wait = False
+        try:
+            return file.read1()
+        finally:
+            self._may_wait = True
 
-    def readinto(self, view: Any) -> int:
+    def readinto(self, view: Any) -> int | None:
         """May yield."""
-        data = self._unread or self._recv()
-        count = min(len(view), len(data))
-        view[:count], self._unread = data[:count], data[count:]
+        channel = self.channel
+        data: bytes | None
+        if self._unread:
+            data, self._unread = self._unread, b""
+        elif self._may_wait:
+            # A server that always has its reply ready must not keep other greenlets waiting.
+            has_come = monotonic() < self._turn_ends and channel.has_input()
+            while not has_come or (data := channel.recv_nowait()) is None:
+                self.waits.await_server(READ)
+                has_come, self._turn_ends = True, monotonic() + TURN
+        elif not channel.has_input() or (data := channel.recv_nowait()) is None:
+            return None
+        elif not data:
+            raise ConnectionError("the server hung up")
+        if (count := len(data)) > len(view):
+            count = len(view)
+            data, self._unread = data[:count], data[count:]
+        view[:count] = data
         return count
-
-    def read(self, size: int = -1) -> bytes:
-        """Return just ``size`` bytes, or fewer at the end. May yield."""
-        while len(self._unread) < size and (more := self._recv()):
-            self._unread += more
-        data, self._unread = self._unread[:size], self._unread[size:]
-        return data
 
     def sendall(self, data: bytes | memoryview) -> None:
         """May yield."""
@@ -87,12 +99,3 @@ class Stream(io.RawIOBase):
         if not self.closed:
             self.closed = True
             self.channel.close()
-
-    def _recv(self) -> bytes:
-        channel = self.channel
-        # A server that always has its reply ready must not keep other greenlets from their turn.
-        has_come = monotonic() < self._turn_ends and channel.has_input()
-        while not has_come or (data := channel.recv_nowait()) is None:
-            self.waits.await_server(READ)
-            has_come, self._turn_ends = True, monotonic() + TURN
-        return data
