@@ -154,7 +154,7 @@ class FailedResponse(LocustResponse):
     ok = False
     is_redirect = False
     reason = text = http_version = ""
-    encoding = "utf-8"
+    encoding: Any = "utf-8"
     content: Any = None
 
     def __init__(self, request: PreparedRequest, error: RequestError, seconds: float) -> None:
