@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 import re
 import socket
-from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
 from functools import cache
 from operator import attrgetter
-from queue import Empty, Full
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +33,7 @@ from greenpool.integrations.urllib3.connections import (
 from greenpool.integrations.urllib3.contexts import can_proxy_contexts, is_plain
 from greenpool.integrations.urllib3.family import Family
 from greenpool.integrations.urllib3.hooks import dialing, queueing
+from greenpool.integrations.urllib3.queues import QueueView, close_idle
 from greenpool.integrations.urllib3.sockets import REAL_SOCKETS
 from greenpool.wire.contexts import file_versions
 from greenpool.wire.http1 import PEER_GONE
@@ -47,7 +46,7 @@ else:
     _Stock = object
 
 #: A subclass that has its own version of one of these stays on stock code.
-_SEAMS = frozenset({"_get_conn", "_put_conn", "_new_conn", "_make_request", "QueueCls"})
+_SEAMS = frozenset({"_get_conn", "_put_conn", "_new_conn", "_make_request", "QueueCls", "pool"})
 #: What requests and botocore change on a pool before each request. The files come first.
 _MUTABLE = ("ca_certs", "ca_cert_dir", "cert_file", "key_file", "cert_reqs")
 #: The rest of a pool's TLS settings. Programs reach them by replacing the adapter's methods.
@@ -83,6 +82,15 @@ class PoolMixin(_Stock):
     #: How long a connection that other pools may use can be idle. 0: there are none.
     _shared_idle = 0.0
     _own: URIPool[Holder] | None = None
+
+    @property
+    def pool(self) -> Any:
+        queue = vars(self)["pool"]
+        return queue if queue is None or self._own is None else QueueView(queue, self._own)
+
+    @pool.setter
+    def pool(self, queue: Any) -> None:
+        vars(self)["pool"] = queue
 
     def close(self) -> None:
         super().close()
@@ -197,7 +205,8 @@ class PoolMixin(_Stock):
                 return None
             self._family, self._shared_idle = Family.installed, 0.0
             vars(self).pop("_own", None)
-        if self.pool is None or socket.socket not in REAL_SOCKETS or not queueing.untouched():
+        closed = vars(self)["pool"] is None
+        if closed or socket.socket not in REAL_SOCKETS or not queueing.untouched():
             return None
         if getattr(self._new_conn, "__globals__", None) is not _STOCK_MODULE:
             return None
@@ -307,22 +316,10 @@ def adopt(pool: Any, family: Family, shared_idle: float = 0.0) -> Any:
         return pool
     kind = _pooled_class(type(pool))  # type: ignore[arg-type]
     if kind is not None:
+        queue = pool.pool
         pool._family = family
         pool._shared_idle = shared_idle
         pool.__class__ = kind
-        if any(list(getattr(pool.pool, "queue", ()))):
-            _close_idle(pool.pool)
+        if any(list(getattr(queue, "queue", ()))):
+            close_idle(queue)
     return pool
-
-
-def _close_idle(stock_queue: Any) -> None:
-    """Take each connection out before closing it, since another thread may be about to use it."""
-    taken = []
-    with suppress(Empty):
-        while True:
-            taken.append(stock_queue.get(block=False))
-    with suppress(Full):
-        for _ in taken:
-            stock_queue.put(None, block=False)
-    for connection in filter(None, taken):
-        connection.close()

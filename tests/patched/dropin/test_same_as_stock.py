@@ -665,6 +665,25 @@ def test_a_manager_drops_the_pool_that_was_used_longest_ago():
     assert same(case, served=False) == [1, 3]
 
 
+def test_the_queues_size_shows_how_many_connections_are_in_use():
+    def case():
+        def look():
+            return pool.pool.qsize(), pool.pool.empty(), pool.pool.maxsize
+
+        with pool_for(server, maxsize=2) as pool:
+            seen, responses = [look()], []
+            for _ in range(2):
+                responses.append(pool.urlopen("GET", "/", preload_content=False))
+                seen.append(look())
+            for response in responses:
+                response.read()
+            seen.append(look())
+        return seen, pool.pool
+
+    with Recorder() as server:
+        assert same(case) == ([(2, False, 2), (1, False, 2), (0, True, 2), (2, False, 2)], None)
+
+
 def test_a_closed_pool_refuses_requests():
     def case():
         with pool_for(server) as pool:
