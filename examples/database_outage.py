@@ -70,6 +70,8 @@ def replay(pool, proxy, driver, seconds):
 
         proxy.silence()
         gevent.sleep(seconds)
+        while outcomes.keys() <= {"ok"}:  # a short outage lasts until some caller has noticed it
+            gevent.sleep(0.01)
         report("silence")
 
         proxy.heal()
@@ -88,7 +90,7 @@ def replay(pool, proxy, driver, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("url", type=urlsplit, help="postgresql://... or mysql://...")
-    parser.add_argument("--outage", type=float, default=5, help="seconds of silence")
+    parser.add_argument("--outage", type=float, default=5, help="seconds of silence, at least")
     parser.add_argument("--connect-timeout", type=float, default=1)
     parser.add_argument("--read-timeout", type=float, default=2)
     options = parser.parse_args()
