@@ -258,7 +258,8 @@ class GreenPool(Pool):
     def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
         self._watches.pop(record, None)
         if (loan := self._tokens.pop(record, None)) is not None:
-            loan[0].__exit__(None, None, None)  # if it was cut short, it is invalid already
+            token, pool = loan
+            pool.restore(token, None)  # if it was cut short, it is invalid already
 
     def _abandon(self, record: Any, watch: object) -> None:
         """A checked-out connection was collected, though a cursor may still be using it.

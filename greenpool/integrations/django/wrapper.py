@@ -129,7 +129,7 @@ class PooledWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
         while True:
             database = databases.find(self)
             with suppress(PoolClosed):  # the settings changed while this caller was waiting
-                self._loan = GreenletLoan(database.pool, self._holder_ended, self._thread_ended)
+                self._loan = GreenletLoan(database.pool, self._holder_ended)
                 break
         if self._holder is None:
             self._loan.stop_watching()
@@ -159,24 +159,15 @@ class PooledWrapper(BaseDatabaseWrapper):  # type: ignore[misc]
 
     def _holder_ended(self) -> None:
         """Never yields, since it runs in the hub."""
-        if not self._keep_if_shared() and (loan := self._take_loan()) is not None:
+        if self._loan is not None and self.allow_thread_sharing:  # it lasts until it is closed
+            self._holder = None
+            self._loan.stop_watching()
+        elif (loan := self._take_loan()) is not None:
             self.connection, self._close_is_due = None, True
             spawn(loan.end, self._has_open_cursor())
 
-    def _thread_ended(self) -> None:
-        if not self._keep_if_shared():
-            self._drop_loan()
-
-    def _keep_if_shared(self) -> bool:
-        """A wrapper that is shared keeps its session until somebody closes it."""
-        if self._loan is None or not self.allow_thread_sharing:
-            return False
-        self._holder = None
-        self._loan.stop_watching()
-        return True
-
     def _drop_loan(self) -> None:
-        """After a fork, or as its thread ends. A transaction must not go on with another one."""
+        """In a forked child. A transaction must not go on with another connection."""
         if self._take_loan() is not None and self.autocommit:
             self.connection, self._close_is_due = None, True
 

@@ -73,7 +73,7 @@ class Lender:
         if not loan.callers:
             if self._latest is loan:
                 self._latest = None
-            self.shared.restore(loan.token)
+            self.shared.restore(loan.token, None)
 
     def stop_joining(self) -> None:
         """Have the next caller ask the pool, since the connection in use may be unfit."""
