@@ -115,20 +115,20 @@ class weakly:
 class Alarm:
     """A one-shot timer that does not keep the hub running. Its callback is usually ``weakly``."""
 
-    __slots__ = ("_call", "_due", "_hub", "_timer")
+    __slots__ = ("_call", "_hub", "_timer", "due")
 
     def __init__(self, hub: Any, callback: Callable[[], object]) -> None:
         self._hub = hub
         self._call = callback
         self._timer: Any = None
-        self._due = math.inf
+        self.due = math.inf
 
     def ring_within(self, seconds: float) -> None:
         """Set it, unless it is set to ring sooner."""
         due = monotonic() + seconds
-        if due < self._due:
+        if due < self.due:
             self.cancel()
-            self._due = due
+            self.due = due
             self._timer = self._hub.loop.timer(for_timer(seconds), ref=False)
             self._timer.start(self._ring, update=True)
 
@@ -136,7 +136,7 @@ class Alarm:
         if self._timer is not None:
             self._timer.close()
             self._timer = None
-            self._due = math.inf
+            self.due = math.inf
 
     def _ring(self) -> None:
         self.cancel()

@@ -224,6 +224,8 @@ class Coordinator(Generic[RawT]):
     def wake(self, hub: Any, now: float) -> None:
         """Get ready for a borrow on ``hub``, or raise."""
         schedule = self.schedule
+        if schedule.pass_to(hub, now):
+            return
         was_dormant = schedule.awake_on is None
         if hub not in schedule.alarms:
             if (thread := self.join_thread()) and thread.last_turns:

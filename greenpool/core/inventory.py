@@ -133,6 +133,10 @@ class Inventory(Generic[RawT]):
             return has_room and state.can_serve(hub) and (wanted is None or wanted(state))
 
         balancer = self._routing.balancer
+        if balancer is None and wanted is None:
+            for state in self.available():
+                if state.hub is hub:  # which spares a move
+                    return state
         chosen = balancer.choose(will_do, now, spread=wanted is None) if balancer else None
         return chosen or next(filter(will_do, self.available()), None)
 

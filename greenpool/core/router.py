@@ -24,14 +24,14 @@ class ConnectionPool(PoolGroup[RawT]):
     def __init__(self, maker: ConnectionMaker[RawT], **options: Unpack[PoolOptions]) -> None:
         check_maker(maker)
         super().__init__(**options)
-        self._maker = maker
+        self.maker = maker
 
     def pool_for(self, uri: str) -> URIPool[RawT]:
         """Return the pool for ``uri``'s origin, making it if need be."""
         pool = self._active.get(uri)
         if pool is None:
-            origin = origin_of(self._maker, uri)
-            pool = self._active.get(origin) or self.shared_pool(origin, uri, self._maker)
+            origin = origin_of(self.maker, uri)
+            pool = self._active.get(origin) or self.shared_pool(origin, uri, self.maker)
         return pool
 
     def borrow(

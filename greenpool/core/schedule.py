@@ -41,6 +41,14 @@ class Schedule:
         self._watching_on: Any = None
         self._tick = tick
 
+    def pass_to(self, hub: Any, now: float) -> bool:
+        """Note a borrow on ``hub``, if that is making rounds already. False: it needs ``wake``."""
+        alarm = self.alarms.get(hub)
+        if self.awake_on is None or alarm is None or alarm.due > now + self.period:
+            return False
+        self.awake_on = hub
+        return True
+
     def wake(self, hub: Any, now: float) -> None:
         """Resume the rounds, with ``hub`` among those that make them."""
         if hub not in self.alarms:

@@ -261,6 +261,16 @@ def test_threads_are_served_in_the_order_that_they_asked(new_pool, maker):
     assert maker.attempts == 1
 
 
+def test_a_thread_gets_its_own_idle_connection_before_a_newer_one(new_pool):
+    pool = new_pool()
+    own = pool.borrow()
+    other = pool.borrow()
+    pool.restore(own)
+    in_threads(1, lambda: pool.restore(other))
+    with pool.borrow() as token:
+        assert pool.stats().idle == 1 and token.connection is own.connection
+
+
 def test_a_waiting_thread_is_woken_as_soon_as_it_is_served(new_pool):
     pool = new_pool(max_size=1, borrow_timeout=60)
     token = pool.borrow()

@@ -38,7 +38,7 @@ class Blueprint:
         model = self._last[1]
         client = _twin(model)
         client._transport = transport = _twin(model._transport)
-        transport.pool = ConnectionPool(model.pool._maker)
+        transport.pool = ConnectionPool(model.pool.maker)
         transport.pool.options = model.pool.options
         return client
 
