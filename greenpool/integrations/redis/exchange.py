@@ -52,13 +52,13 @@ class Exchange:
 class Transaction(Exchange):
     """An exchange that begins with MULTI and ends with EXEC."""
 
-    #: The server has taken MULTI and not yet EXEC, and so queues whatever comes next.
-    is_open: bool | None = None
+    #: Whether the server took MULTI, after which it queues whatever comes until it takes EXEC.
+    _began: bool | None = None
 
-    def note(self, reply: object) -> None:
+    def is_left_open_by(self, reply: object) -> bool:
         """Follow a reply that has just been counted, even if the caller has left."""
         refused = isinstance(reply, exceptions.RedisError)
-        if self.is_open is None:
-            self.is_open = not refused
-        elif not self.missing and (not refused or isinstance(reply, _ENDS_TRANSACTION)):
-            self.is_open = False
+        if self._began is None:
+            self._began = not refused
+        ended = not refused or isinstance(reply, _ENDS_TRANSACTION)
+        return self._began and not self.missing and not ended

@@ -30,14 +30,13 @@ class SharedLoan:
     A loan for each caller would add a quarter to the cost of a command.
     """
 
-    __slots__ = ("callers", "connection", "first", "hub", "token")
+    __slots__ = ("callers", "connection", "first", "token")
 
     def __init__(self, token: Token[None], first: Exchange) -> None:
         self.token = token
         self.connection: Any = token.connection
         #: Others may join for as long as this has not been sent.
         self.first = first
-        self.hub = get_hub()
         self.callers = 1
 
 
@@ -59,7 +58,7 @@ class Lender:
         if (
             loan is not None
             and loan.first.pieces is not None
-            and loan.hub is get_hub()
+            and loan.connection.hub is get_hub()
             and loan.connection.max_borrowers
         ):
             loan.callers += 1

@@ -124,7 +124,7 @@ class SharedConnection(Connection[None]):
         exchange.waiter = getcurrent()
         try:
             while not exchange.over:
-                self._hub.switch()
+                self.hub.switch()
         finally:
             exchange.waiter = None
 
@@ -161,21 +161,21 @@ class SharedConnection(Connection[None]):
         self._drop_timer()
 
     def _attach(self) -> None:
-        self._hub: Any = get_hub()
+        self.hub: Any = get_hub()
         self._pump = Pump(self._channel, self._consume, self._produce, self._fail, self._wake)
         self._pump.pause()
         #: It runs unless the connection is at rest, and so keeps the hub running for the callers.
-        self._timer: Any = self._hub.loop.timer(self._tick, self._tick)
+        self._timer: Any = self.hub.loop.timer(self._tick, self._tick)
 
     def _drop_timer(self) -> None:
         if (timer := self._timer) is None:
             return
-        if is_current(self._hub) or has_ended(self._hub):
+        if is_current(self.hub) or has_ended(self.hub):
             self._timer = None
             discard(timer.loop, timer)
         elif self.movable:  # or else it is running, and will stop itself
             self._timer = None
-            leave_behind(self._hub, [timer])
+            leave_behind(self.hub, [timer])
 
     def _send_now(self, exchange: Exchange) -> None:
         """Write from the caller's greenlet, on a connection that has nothing else to send."""
@@ -275,16 +275,14 @@ class SharedConnection(Connection[None]):
             if not exchange.over:
                 exchange.replies.append(reply)
             exchange.missing -= 1
-            if type(exchange) is Transaction:
-                exchange.note(reply)
             if not exchange.missing:
                 complete.append(exchange)
                 exchange.over = True
                 owed.popleft()
                 received = 0
-                if type(exchange) is Transaction and exchange.is_open:
-                    failure = redis.InvalidResponse("the server refused to end a transaction")
-                    break
+            if type(exchange) is Transaction and exchange.is_left_open_by(reply):
+                failure = redis.InvalidResponse("the server refused to end a transaction")
+                break
         else:
             if self._reader.has_data() or self._unparsed or self._rest or self._pump.backlog:
                 failure = redis.InvalidResponse("the server sent a reply that nobody asked for")
@@ -292,19 +290,19 @@ class SharedConnection(Connection[None]):
         self._progress_at = progress_at
         if failure is not None:
             self._fail(failure)
-        elif self._received > LARGE or not self.max_borrowers:
+        elif received > LARGE or not self.max_borrowers:
             self._review_room()
 
     def _wake_soon(self, exchanges: list[Exchange]) -> None:
         if not self._to_wake:
-            self._hub.loop.run_callback(self._wake)
+            self.hub.loop.run_callback(self._wake)
         self._to_wake += exchanges
 
     def _wake(self) -> None:
         if not (exchanges := self._to_wake):
             return
         self._to_wake = []
-        hub = self._hub
+        hub = self.hub
         if not (self._owed or self._outbox or self._ended):
             self._pump.pause()
             self._timer.stop()
