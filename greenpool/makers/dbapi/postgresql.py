@@ -70,11 +70,13 @@ _COMMENT = r"--[^\n]*|/\*.*?\*/"
 _STATEMENT = re.compile(
     rf"""(?:\s|{_COMMENT})* ( (?:'[^']*'|"[^"]*"|(\$\w*\$).*?\2|{_COMMENT}|[^;])+ )""", re.S | re.X
 )
+# Makes or alters a temporary object. One that is put in ``pg_temp`` outright matches with no name.
 _DEFINES = re.compile(
     r"""(?: CREATE\s+(?:OR\s+REPLACE\s+)?\w+\s+(?:IF\s+NOT\s+EXISTS\s+)?pg_temp\.
-    | (?: CREATE\s+(?:OR\s+REPLACE\s+|LOCAL\s+|GLOBAL\s+)?TEMP\w*\s+\w+(?:\s+IF\s+NOT\s+EXISTS)?
+    | (?: CREATE\s+(?:OR\s+REPLACE\s+|LOCAL\s+|GLOBAL\s+)?(?P<creates>TEMP\w*)\s+\w+
+            (?:\s+IF\s+NOT\s+EXISTS)?
         | CREATE\s+(?:UNIQUE\s+)?INDEX\b.*?\sON | ALTER\s+TABLE
-    ) \s+(?:pg_temp\.)?(?:"([^"]+)"|(\w+)\b(?!\.)) )""",
+    ) \s+(?:pg_temp\.)?(?:"(?P<quoted>[^"]+)"|(?P<plain>\w+)\b(?!\.)) )""",
     re.I | re.S | re.X,
 )
 _NAME_OR_CALL = re.compile(r"\b\w+(?:(?:\.\w+)+(?:\s*\()?|\s*\()")
@@ -139,11 +141,13 @@ def _remake_temporary(query: Query, set_up: list[str], kinds: dict[str, str], ob
     Their definitions come from ``set_up``, and their rows from the server. A trial that fails is
     rolled back, and so leaves the first ones as they were.
     """
-    steps = []
+    steps, made = [], {""}
     for statement in (found[1] for sql in set_up for found in _STATEMENT.finditer(sql)):
         if defines := _DEFINES.match(statement):
-            name = defines[1] or (defines[2] or "").lower()
-            if not name or name in kinds:
+            name = defines["quoted"] or (defines["plain"] or "").lower()
+            if defines["creates"] and name in kinds:
+                made.add(name)
+            if name in made:  # until then, the name was some ordinary table's
                 steps.append(statement)
     for name, kind in kinds.items():
         table = 'pg_temp."' + name.replace('"', '""') + '"'

@@ -181,7 +181,7 @@ class ServerConnection(DBAPIConnection):
             except (CannotReset, self.raw.DatabaseError) as reason:
                 if not self.is_quiet():
                     raise
-                self.group.warn_of_reset(reason)
+                self.group.warn_of_reset(str(reason).partition("\n")[0])  # the rest may quote data
                 self._resets = False
         self.waits.watch(self.group.monitor, session, self._descriptor, weakly(self._abandon))
 

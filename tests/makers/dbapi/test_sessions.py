@@ -223,6 +223,18 @@ def test_temporary_tables_from_connect_are_as_it_left_them_in_each_loan(driver, 
     assert pool.stats().created == 1
 
 
+@only("psycopg")
+def test_a_reset_never_alters_the_table_that_a_temporary_one_hides(driver, table, make_pool):
+    def connect():
+        connection = driver.connect()
+        run(connection, f"CREATE INDEX ON {table} (n); CREATE TEMP TABLE {table} (n integer)")
+        return connection
+
+    with transaction(make_pool(connect)) as connection:
+        run(connection, f"INSERT INTO {table} VALUES (1)")
+    assert driver.admin(f"SELECT count(*) FROM pg_index WHERE indrelid = '{table}'::regclass") == 2
+
+
 def test_locks_from_connect_are_held_in_each_loan(driver, make_pool):
     if driver.is_mysql:
         take = "SELECT get_lock('it''s', 0), get_lock(concat('w-', connection_id()), 0)"
