@@ -44,6 +44,9 @@ class _Record(base._ConnectionRecord):
     #: The latest connection. If the driver is not one of the known ones, it is ``None``.
     server: ServerConnection | None = None
     is_set_up = False
+    #: While it is checked out: its loan, and what tells if the checked-out proxy is collected.
+    loan: tuple[Token[Any], URIPool[Any]] | None = None
+    watch: ref[Any] | None = None
 
     def get_connection(self) -> Any:
         raw = super().get_connection()
@@ -149,8 +152,6 @@ class GreenPool(Pool):
             options["connect_timeout"] = seconds
         self._pool_options: PoolOptions = {**options, **(pool_options or {})}
         self._options = Options.parse(self._pool_options)
-        self._tokens: dict[Any, tuple[Token[Any], URIPool[Any]]] = {}
-        self._watches: dict[Any, ref[Any]] = {}
         #: The ``record_info`` of closed connections. It belongs to a slot, so new ones take it on.
         self._spare_info: list[Any] = []
         self._origin = describe_place(
@@ -169,7 +170,7 @@ class GreenPool(Pool):
         proxy: Any = super().connect()
         record = proxy._connection_record
         # Newer than SQLAlchemy's own weak reference, so its callback runs first.
-        self._watches[record] = ref(proxy, partial(self._abandon, record))
+        record.watch = ref(proxy, partial(self._abandon, record))
         return proxy  # type: ignore[no-any-return]
 
     def dispose(self) -> None:
@@ -251,13 +252,13 @@ class GreenPool(Pool):
             if isinstance(error, PoolClosed) and pool is not self.uri_pool:  # it was disposed
                 return self._do_get()
             raise exc.TimeoutError(str(error)) from error
-        record: ConnectionPoolEntry = token.raw
-        self._tokens[record] = token, pool
+        record: _Record = token.raw
+        record.loan = token, pool
         return record
 
-    def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
-        self._watches.pop(record, None)
-        if (loan := self._tokens.pop(record, None)) is not None:
+    def _do_return_conn(self, record: Any) -> None:
+        loan, record.loan, record.watch = record.loan, None, None
+        if loan is not None:
             token, pool = loan
             pool.restore(token, None)  # if it was cut short, it is invalid already
 
@@ -267,9 +268,8 @@ class GreenPool(Pool):
         SQLAlchemy would roll back from inside the collector, and lend it again. Here a transaction
         is ended by closing. With none, the cursor may go on, and the pool reclaims the slot.
         """
-        record.fairy_ref = None
-        del self._watches[record]
-        token, pool = self._tokens.pop(record)
+        token, pool = record.loan
+        record.fairy_ref = record.loan = record.watch = None
         server = record.server
         if server is not None and server.fileno() is not None and server.in_transaction():
             pool.discard_soon(token)

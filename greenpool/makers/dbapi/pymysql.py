@@ -87,7 +87,9 @@ class DriverConnection(ServerConnection):
 
     def finish_set_up(self) -> None:
         raw = self.raw
-        self._queries.set_up, self._queries.guarded = None, self.group.guard_writes
+        self._queries.set_up = None
+        if self.group.guard_writes:
+            self._queries.guard()
         self._autocommit = raw.server_status & AUTOCOMMIT
         self._reports = self.group.guard_writes and _attempt(raw, _REPORT_TRANSACTIONS) is not None
         if not self._resets:
@@ -107,6 +109,7 @@ class DriverConnection(ServerConnection):
     def begin(self) -> None:
         # Not BEGIN: after a rollback in the block, each statement would then commit by itself.
         self.raw.autocommit(False)
+        self._queries.guard()
         self._queries.all_or_nothing = True
 
     def commit(self) -> None:

@@ -45,8 +45,7 @@ class Queries:
     def __init__(self, raw: Any) -> None:
         self.running = 0
         self.isolation_changed = False
-        #: The end of a loan may ask :meth:`has_written`.
-        self.guarded = False
+        self._guarded = False
         #: Where the queries are recorded, while the connection is being set up.
         self.set_up = set_up_sql.get(raw)
         #: The queries are one ``transaction()`` block, of which half must never be committed.
@@ -56,17 +55,23 @@ class Queries:
         self._seen = 0
         self._raw = ref(raw.query.__self__)
         self._query, self._next_result = raw.query.__func__, raw.next_result.__func__
-        self._commit, self._rollback = raw.commit.__func__, raw.rollback.__func__
-        self._read_ok = raw._read_ok_packet.__func__
         raw.query, raw.next_result = self._run, partial(self._run, None)
-        raw.commit, raw.rollback = self._commit_if_whole, self._roll_back
-        raw._read_ok_packet = self._follow_ok
 
     @staticmethod
     def of(raw: Any) -> Queries:
         """Return what follows ``raw``, which begins now if nothing does yet."""
         follower = raw.query.__self__
         return follower if isinstance(follower, Queries) else Queries(raw)
+
+    def guard(self) -> None:
+        """Follow transactions from now on, for ``has_written`` and ``all_or_nothing``."""
+        if not self._guarded:
+            raw: Any = self._raw()
+            self._guarded = True
+            self._commit, self._rollback = raw.commit.__func__, raw.rollback.__func__
+            self._read_ok = raw._read_ok_packet.__func__
+            raw.commit, raw.rollback = self._commit_if_whole, self._roll_back
+            raw._read_ok_packet = self._follow_ok
 
     def has_written(self) -> bool:
         """Say whether a rollback would lose anything, going by the server's last "OK".
@@ -106,7 +111,7 @@ class Queries:
             self.running -= 1
         if self.set_up is not None and sql:
             self.set_up.append(sql if isinstance(sql, str) else sql.decode(raw.encoding, "ignore"))
-        if self.guarded and not self.all_or_nothing and raw.server_status & IN_TRANSACTION:
+        if self._guarded and not self.all_or_nothing and raw.server_status & IN_TRANSACTION:
             self._note_words(_start_of(sql), rows)
         if not raw._result.field_count:
             if rows:
