@@ -22,9 +22,9 @@ def run(connection, sql):
     return row[0] if row else None
 
 
-def patiently(function, *args, attempts=20):
-    """Retry ordinary work that a test's short timeouts may cut off on a busy machine."""
-    for _ in range(attempts - 1):
+def patiently(function, *args):
+    """Wait for a pool with short timeouts to serve: to set a test up, or after an outage."""
+    for _ in range(19):
         with suppress(Exception):
             return function(*args)
     return function(*args)

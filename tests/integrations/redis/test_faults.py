@@ -258,7 +258,8 @@ def test_others_do_not_queue_behind_a_very_large_reply(scripted):
 
     client = scripted(serve)
     job = start(client.get, "large")
-    gevent.sleep(0.2)
+    lender = client.connection_pool._lender
+    eventually(lambda: lender._latest and not lender._latest.connection.max_borrowers)
     assert client.get("other") == b"small"
     finish.set()
     assert len(job.get()) == 3_000_000

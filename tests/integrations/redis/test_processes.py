@@ -12,7 +12,7 @@ import os, sys, threading, time
 import gevent, redis
 from greenpool.integrations.redis import ConnectionPool
 from tests.integrations.redis.support import echo_at_once, outcome, start, stats
-from tests.support import open_descriptors
+from tests.support import eventually, open_descriptors
 
 client = redis.Redis(connection_pool=ConnectionPool.from_url(sys.argv[1], max_connections=4))
 
@@ -37,7 +37,7 @@ def test_a_forked_child_leaves_its_parents_connections_alone(server, admin):
         import subprocess
         echo_at_once(client, 5)
         blocked = start(client.blpop, "jobs")
-        gevent.sleep(0.05)
+        eventually(lambda: client.info("clients")["blocked_clients"])
         unread = client.connection_pool.get_connection("_")
         unread.send_command("INCR", "count")
         if (child := os.fork()) == 0:
@@ -115,7 +115,7 @@ def test_patching_later_and_high_descriptors_work_and_an_idle_pool_holds_nothing
         resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
         held = [os.dup(0) for _ in range(1100)]
         job = start(client.blpop, "jobs")
-        gevent.sleep(0.05)
+        eventually(lambda: client.info("clients")["blocked_clients"])
         client.rpush("jobs", "mine")
         assert job.get() == (b"jobs", b"mine")
         assert gevent.wait(timeout=20)

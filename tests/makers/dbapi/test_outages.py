@@ -2,6 +2,7 @@
 
 import math
 import os
+import select
 import socket
 import time
 from functools import partial
@@ -12,7 +13,7 @@ import pytest
 from greenpool import ConnectError, ConnectTimeout
 from greenpool.makers import transaction
 from greenpool.makers.dbapi import server, set_read_timeout
-from tests.drivers import only, patiently, run
+from tests.drivers import only, run
 from tests.support import eventually
 
 
@@ -78,9 +79,10 @@ def test_a_slow_querys_timeout_costs_only_its_own_connection(driver, make_pool, 
 
 
 def test_a_loan_can_raise_the_read_timeout_for_itself_alone(driver, make_pool):
-    pool = make_pool(lambda: driver.connect(autocommit=True), read_timeout=0.15)
-    patiently(pool.warm)
-    with pool.connection() as connection:
+    pool = make_pool(lambda: driver.connect(autocommit=True), reset_session=False)
+    with pool.borrow() as token:
+        token.connection.read_timeout = 0.15  # only now, so that connecting is not hurried
+        connection = token.raw
         set_read_timeout(connection, math.inf)
         run(connection, driver.sleep_sql(0.25))
     with pool.connection() as again, pytest.raises(driver.module.OperationalError):
@@ -89,14 +91,15 @@ def test_a_loan_can_raise_the_read_timeout_for_itself_alone(driver, make_pool):
 
 
 def test_a_hub_that_was_held_up_does_not_time_out_a_query_that_was_answered(driver, make_pool):
-    def query():
-        with pool.connection() as connection:
-            set_read_timeout(connection, 0.1)
-            gevent.spawn(time.sleep, 0.25)
-            run(connection, driver.sleep_sql(0.02))
+    def hold_the_hub():
+        time.sleep(0.15)
+        select.select([token.connection.fileno()], [], [], 10)
 
-    pool = make_pool(lambda: driver.connect(autocommit=True))
-    patiently(query, attempts=5)
+    with make_pool(lambda: driver.connect(autocommit=True)).borrow() as token:
+        set_read_timeout(token.raw, 0.1)
+        blocker = gevent.spawn(hold_the_hub)
+        run(token.raw, driver.sleep_sql(0.1))
+        assert blocker.dead
 
 
 def test_a_rollback_that_hangs_is_given_up(driver, make_pool, network):
@@ -245,8 +248,9 @@ def test_a_refusal_carries_the_drivers_error(driver, make_pool, network):
 
 
 def test_a_ping_finds_a_silent_server_and_leaves_no_transaction(driver, make_pool, network):
-    pool = make_pool(lambda: driver.connect(network.port), read_timeout=0.2, ping_interval=0.02)
-    with patiently(pool.borrow) as token:
+    pool = make_pool(lambda: driver.connect(network.port), ping_interval=0.02)
+    with pool.borrow() as token:
+        token.connection.read_timeout = 0.2  # from the end of this loan
         set_read_timeout(token.raw, 60)
         assert token.connection.ping()
         assert not token.connection.in_transaction()
@@ -270,7 +274,7 @@ def test_psycopg2_goes_past_a_silent_host(driver, make_pool, network):
     network.silence()
     ports = f"{network.port},{driver.server.port}"
     pool = make_pool(lambda: driver.connect(ports, host="127.0.0.1,localhost", connect_timeout=1))
-    with patiently(pool.borrow, attempts=3) as token:
+    with pool.borrow() as token:
         assert (token.raw.info.host, network.accepted > 0) == ("localhost", True)
 
 

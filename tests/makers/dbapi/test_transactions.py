@@ -54,6 +54,8 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
     hidden, refused = f"SELECT add_{table}(1)", f"{insert} (0)"
     for steps in (
         [hidden],
+        ["begin", hidden],
+        [hidden, "rollback", hidden],
         [hidden, "ping", "SELECT 1"],
         [hidden, refused],
         [refused, hidden],
@@ -61,8 +63,9 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
         [f"CALL do_{table}"],
         [f"SELECT * FROM see_{table}"],
     ):
-        with pytest.raises(UncommittedWrites):
-            borrow_for(*steps)
+        for _ in range(2):  # the server reports only what has changed since its last report
+            with pytest.raises(UncommittedWrites):
+                borrow_for(*steps)
         borrow_for(f"SELECT get_{table}(1)")
     borrow_for(refused, f"SELECT n FROM {table}")
     borrow_for(hidden, "rollback", f"SELECT count(*) FROM {table}")
