@@ -74,35 +74,64 @@ class Urllib3Response(HTTPResponse):
         self.length_remaining = file.length = length
         file.chunked = self.chunked
         if preload_content:
-            self._body = self._take_whole() if self._is_ready() else self.read()
+            self._body = self.read()
         return self
+
+    def read(
+        self,
+        amt: int | None = None,
+        decode_content: bool | None = None,
+        cache_content: bool = False,
+    ) -> bytes:
+        if amt is None and not cache_content and self._is_ready():
+            return self._take_rest()
+        if amt and 0 < amt < (self.length_remaining or 0) and self._is_plain():
+            if len(data := self._take(amt)) == amt:
+                return data
+            # The body was cut short. When it is decoding, urllib3 holds such a piece back.
+            if data and not (self.decode_content if decode_content is None else decode_content):
+                return data
+            self._decoded_buffer.put(data)
+        return super().read(amt, decode_content, cache_content)
 
     def stream(
         self, amt: int | None = 2**16, decode_content: bool | None = None
     ) -> Generator[bytes]:
-        fits = not self._fp_bytes_read and 0 < (self.length_remaining or 0) <= (amt or 0)
+        fits = 0 < (self.length_remaining or 0) <= (amt or 0)
         if fits and self._is_ready() and "read" not in vars(self):
-            data = self._take_whole()
-            self.release_conn()
-            yield data
+            yield self._take_rest()
         else:
             yield from super().stream(amt, decode_content)
 
-    def _is_ready(self) -> bool:
-        """Say whether the body is all here, and needs no decoding."""
+    def _is_plain(self) -> bool:
+        """Say whether what is left of the body comes from the file just as it is."""
         file: Any = self._fp
-        return (
-            type(file) is CountedFile
-            and file.reply.complete
-            and not (file.ended or "content-encoding" in self.headers._container)
+        return type(file) is CountedFile and not (
+            file.ended
+            or "content-encoding" in self.headers._container
+            or (self._fp_bytes_read and self._decoded_buffer)
         )
 
-    def _take_whole(self) -> bytes:
-        """Do what ``read()`` would, for a body that is ready."""
+    def _is_ready(self) -> bool:
+        """Say whether the body is plain, unread and all here."""
         file: Any = self._fp
-        data: bytes = file.read()
-        self._fp_bytes_read = len(data)
-        self.length_remaining = 0
+        return not self._fp_bytes_read and self._is_plain() and file.reply.complete
+
+    def _take_rest(self) -> bytes:
+        data = self._take(None)
+        self.release_conn()
+        return data
+
+    def _take(self, size: int | None) -> bytes:
+        """Read from a plain body. urllib3's own way costs more than the read does. May yield."""
+        file: Any = self._fp
+        try:
+            data: bytes = file.read(size)
+        except BaseException:
+            with self._error_catcher():
+                raise
+        self._fp_bytes_read += len(data)
+        self.length_remaining = file.length
         self._uncached_read_occurred = self._decoder_initialized = True
         return data
 

@@ -250,7 +250,7 @@ class PoolMixin(_Stock):
         try:
             pool = self._backing_pool(settings)
             if pool.max_size == math.inf:
-                return pool, pool.borrow(timeout=math.inf, fresh=fresh)
+                return pool, pool.borrow(math.inf, None, None, fresh)
             return pool, _queue_for(pool, pool_timeout, self._family.options.borrow_timeout, fresh)
         except PoolClosed:
             raise ClosedPoolError(self, "Pool is closed.") from None

@@ -14,7 +14,6 @@ import urllib3
 from greenpool.integrations.urllib3.sockets import SocketChannel
 from greenpool.wire.errors import BadReply
 from greenpool.wire.http1_reply import Http1Reply, is_interim
-from greenpool.wire.reply_files import CountedFile
 from greenpool.wire.urllib3_reply import Urllib3Response
 
 _MAX_INTERIM_REPLIES = 100
@@ -33,45 +32,6 @@ class HTTPResponse(urllib3.HTTPResponse):
 
 class FastResponse(HTTPResponse, Urllib3Response):
     """A response that comes straight from the parser."""
-
-    def read(
-        self,
-        amt: int | None = None,
-        decode_content: bool | None = None,
-        cache_content: bool = False,
-    ) -> bytes:
-        if amt is None and not (cache_content or self._fp_bytes_read) and self._is_ready():
-            data = self._take_whole()
-            self.release_conn()
-            return data
-        if amt and 0 < amt < (self.length_remaining or 0) and self._is_plain():
-            if len(data := self._take(amt)) == amt:
-                return data
-            # The body was cut short. When it is decoding, urllib3 holds such a piece back.
-            if not (self.decode_content if decode_content is None else decode_content):
-                return data or super().read(amt, decode_content)
-            self._decoded_buffer.put(data)
-        return super().read(amt, decode_content, cache_content)
-
-    def _is_plain(self) -> bool:
-        """Say whether the next piece of the body comes from the file just as it is."""
-        file: Any = self._fp
-        return type(file) is CountedFile and not (
-            file.ended or self._decoded_buffer or "content-encoding" in self.headers._container
-        )
-
-    def _take(self, size: int) -> bytes:
-        """Read a piece that is not the last. urllib3's way costs more than the read. May yield."""
-        response: Any = self
-        try:
-            data: bytes = response._fp.read(size)
-        except BaseException:
-            with self._error_catcher():
-                raise
-        response._fp_bytes_read += len(data)
-        response.length_remaining -= len(data)
-        response._uncached_read_occurred = True
-        return data
 
 
 class Replay(socket.SocketIO):
