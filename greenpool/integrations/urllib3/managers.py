@@ -17,6 +17,9 @@ from greenpool.integrations.urllib3.pools import adopt
 _STOCK_KEYS = tuple(key_fn_by_scheme.values())
 _STOCK_FIND = urllib3.PoolManager.connection_from_pool_key
 _MAX_KEYS = 64
+#: Settings that are no secret. Keys made of these alone serve every manager, even a new one.
+_PUBLIC = frozenset({"scheme", "host", "port", "maxsize", "block", "cert_reqs", "ca_certs"})
+_public_keys: dict[object, object] = {}
 
 
 def take_options(keywords: dict[str, Any]) -> DropInOptions:
@@ -62,13 +65,14 @@ def remembering_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _key_for(manager: Any, context: dict[str, Any]) -> object:
-    """Keys can hold passwords and TLS contexts, so only their own manager remembers them."""
+    """A key that may hold a password or a TLS context is remembered only by its own manager."""
     make_key = manager.key_fn_by_scheme[context["scheme"]]
     if make_key not in _STOCK_KEYS:
         return None
     if type(options := context.get("socket_options")) is list:  # as botocore gives them
         context = {**context, "socket_options": tuple(options)}
-    keys = vars(manager).setdefault("_greenpool_keys", {})
+    public = _PUBLIC.issuperset(context)
+    keys = _public_keys if public else vars(manager).setdefault("_greenpool_keys", {})
     if (key := keys.get(settings := tuple(context.items()))) is None:
         if len(keys) >= _MAX_KEYS:
             keys.clear()
