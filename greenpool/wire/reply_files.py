@@ -105,7 +105,9 @@ class CountedFile(ReplyFile):
         whole = size is None or size < 0
         if size is None or not 0 <= size <= left:
             size = left
-        if whole and size > TRUSTED_SIZE:
+        if whole and self._reader is None and self.reply.complete:
+            data = self.reply.read_all()
+        elif whole and size > TRUSTED_SIZE:
             data = b"".join(iter(lambda: self.read(_BUFFER_SIZE * 16), b""))
         else:
             data = (self._reader or self._open(size)).read(size)

@@ -50,11 +50,14 @@ class Holder(Connection["Holder"]):
         return self
 
     def is_open(self) -> bool:
-        return self.connection is None or self.connection.is_fresh()
+        if self.connection is None:
+            return True
+        exchange = self.connection._exchange
+        return exchange is not None and exchange.is_fresh()
 
     def move(self) -> None:
-        if self.connection is not None:
-            self.connection.move()
+        if self.connection is not None and self.connection._channel is not None:
+            self.connection._channel.move()
 
     def reset(self, raw: Holder, error: BaseException | None) -> bool:
         return self.connection is not None
@@ -136,13 +139,6 @@ class ConnectionMixin(ExchangeMixin):
         self.used = False
         super().close()
         self.end_loan()
-
-    def is_fresh(self) -> bool:
-        return self._exchange is not None and self._exchange.is_fresh()
-
-    def move(self) -> None:
-        if self._channel is not None:
-            self._channel.move()
 
     def _leave_to_reader(self) -> None:
         """A response that is released early can still be read, so it gets the socket."""

@@ -156,5 +156,6 @@ class SocketChannel(Channel):
         Channel.wait(self)
 
     def _follow_timeout(self) -> None:
-        if (seconds := self.sock.timeout) != self.timeout:
-            self.set_timeout(math.inf if seconds is None else seconds)
+        seconds = math.inf if self.sock.timeout is None else self.sock.timeout
+        if seconds != self.timeout:
+            self.set_timeout(seconds)
