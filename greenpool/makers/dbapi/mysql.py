@@ -56,7 +56,7 @@ class Reset:
     """
 
     #: The last answer that was all OKs. The next is nearly always the same.
-    _good_answer: bytes | None
+    good_answer: bytes | None
 
     def __init__(self, attempt: Attempt, set_up: list[str], encoding: str) -> None:
         text = "\n".join(set_up)
@@ -101,7 +101,7 @@ class Reset:
 
     def judge(self, answer: bytes) -> bool | None:
         """Say whether ``answer`` is just an OK for each command, or ``None`` if more is to come."""
-        if answer == self._good_answer:
+        if answer == self.good_answer:
             return True
         start = failed = 0
         for _ in range(self._count):
@@ -110,15 +110,15 @@ class Reset:
             failed |= answer[start + 4]
             start += 4 + int.from_bytes(answer[start : start + 3], "little")
         if len(answer) == start and not failed:
-            self._good_answer = answer
-        return None if len(answer) < start else answer == self._good_answer
+            self.good_answer = answer
+        return None if len(answer) < start else answer == self.good_answer
 
     def _use(self, statements: list[str]) -> None:
         statements = statements + self._remake
         commands = [_RESET_CONNECTION, *(_QUERY + s.encode(self._encoding) for s in statements)]
         self.packets = b"".join(len(c).to_bytes(3, "little") + b"\0" + c for c in commands)
         self._count = len(commands)
-        self._good_answer = None
+        self.good_answer = None
 
 
 @dataclass(frozen=True)

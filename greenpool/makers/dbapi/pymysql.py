@@ -87,7 +87,6 @@ class DriverConnection(ServerConnection):
 
     def finish_set_up(self) -> None:
         raw = self.raw
-        self._queries.set_up = None
         if self.group.guard_writes:
             self._queries.guard()
         self._autocommit = raw.server_status & AUTOCOMMIT
@@ -118,7 +117,12 @@ class DriverConnection(ServerConnection):
     def roll_back(self, *, check_writes: bool) -> bool:
         raw, queries = self.raw, self._queries
         if check_writes and self._reports:
-            self._end_transaction(partial(raw.query, _REPORT_TRANSACTIONS))
+            ask = partial(raw.query, _REPORT_TRANSACTIONS)
+            # The reset can do the rolling back, but if it were refused, the rest could commit.
+            if self._resets and self._reset.good_answer:
+                self._end_transaction(ask)
+            else:
+                ask()
         wrote = check_writes and queries.has_written()
         if not self._is_reset:
             self._end_transaction(raw.rollback)
@@ -126,7 +130,7 @@ class DriverConnection(ServerConnection):
         return wrote
 
     def _end_transaction(self, command: Callable[[], object]) -> None:
-        """Run ``command``, if possible with the reset, which rolls back, in the same write."""
+        """Run ``command``, if possible with the reset in the same write."""
         raw, result = self.raw, self.raw._result
         is_plain = not (self.write_refused or self._queries.undone or (result and result.has_next))
         if not (self._resets and is_plain and self.is_quiet()):

@@ -45,13 +45,12 @@ class Queries:
     def __init__(self, raw: Any) -> None:
         self.running = 0
         self.isolation_changed = False
-        self._guarded = False
-        #: Where the queries are recorded, while the connection is being set up.
-        self.set_up = set_up_sql.get(raw)
         #: The queries are one ``transaction()`` block, of which half must never be committed.
         self.all_or_nothing = False
         #: The server has rolled that block back, and the borrower has not called ``rollback``.
         self.undone = False
+        self._guarded = False
+        self._recording = True
         self._seen = 0
         self._raw = ref(raw.query.__self__)
         self._query, self._next_result = raw.query.__func__, raw.next_result.__func__
@@ -109,8 +108,8 @@ class Queries:
             raise
         finally:
             self.running -= 1
-        if self.set_up is not None and sql:
-            self.set_up.append(sql if isinstance(sql, str) else sql.decode(raw.encoding, "ignore"))
+        if self._recording and sql:
+            self._record(raw, sql)
         if self._guarded and not self.all_or_nothing and raw.server_status & IN_TRANSACTION:
             self._note_words(_start_of(sql), rows)
         if not raw._result.field_count:
@@ -136,6 +135,12 @@ class Queries:
         if self._seen or reply.server_status & IN_TRANSACTION:
             self._note_ok(reply)
         return reply
+
+    def _record(self, raw: Any, sql: str | bytes) -> None:
+        if (set_up := set_up_sql.get(raw)) is None:
+            self._recording = False
+        else:
+            set_up.append(sql if isinstance(sql, str) else sql.decode(raw.encoding, "ignore"))
 
     def _note_words(self, sql: str, rows: int) -> None:
         if rows and _WRITES.match(sql):  # with RETURNING, it looks like a SELECT

@@ -9,6 +9,7 @@ from gevent.event import Event
 
 from greenpool import UncommittedWrites
 from greenpool.makers import transaction
+from greenpool.makers.dbapi import mysql
 from tests.drivers import only, run
 from tests.support import eventually
 
@@ -72,6 +73,17 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
     borrow_for(f"SELECT add_{table}(2)", "COMMIT WORK", f"SELECT count(*) FROM {table}")
     assert driver.admin(f"SELECT sum(n) FROM {table}") == 2
     assert pool.stats().created == 1
+
+
+@only("pymysql")
+def test_a_server_that_refuses_the_reset_commits_nothing(driver, table, make_pool, monkeypatch):
+    monkeypatch.setattr(mysql, "_RESET_CONNECTION", b"\x7f")
+    pool = make_pool(lambda: driver.connect(autocommit=True))
+    with pytest.raises(UncommittedWrites), pool.connection() as connection:
+        connection.autocommit(False)
+        run(connection, f"INSERT INTO {table} VALUES (1)")
+    with pool.connection() as connection:
+        assert run(connection, f"SELECT count(*) FROM {table}") == 0
 
 
 def test_reads_and_settled_writes_end_a_plain_loan_quietly(driver, table, make_pool):
