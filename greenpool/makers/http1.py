@@ -128,5 +128,5 @@ class Urllib3Maker(HTTPMaker):
                 field_line("Proxy-Authorization", proxy.credentials) if proxy.credentials else ""
             )
         exchange = Http1(channel, self._max_header_size, prefix, login)
-        verified = origin.scheme == "https" and bool(self._tls.context().verify_mode)
+        verified = origin.scheme == "https" and self._tls.verifies
         return Http1Connection(PooledHTTPConnection(origin, exchange, verified))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, Protocol
 
 from urllib3 import HTTPResponse, response
@@ -34,14 +35,20 @@ def decoded(pieces: Iterable[bytes], encodings: list[str], clock: Timed) -> Iter
 
     A few bytes can stand for hours of work, so this yields and keeps time between steps.
     """
-    names = [name.strip() for name in ",".join(encodings).lower().split(",")]
+    for name in _layers(",".join(encodings)):
+        pieces = _undo(name, pieces, clock)
+    return pieces
+
+
+@lru_cache(maxsize=16)
+def _layers(header: str) -> tuple[str, ...]:
+    """Return the encodings to undo, the outermost first."""
+    names = [name.strip() for name in header.lower().split(",")]
     names = [name for name in names if name not in ("", "identity")]
     if len(names) > _MAX_LAYERS:
         raise BadReply(f"the body is encoded {len(names)} times over")
-    if all(name in HTTPResponse.CONTENT_DECODERS for name in names):
-        for name in reversed(names):
-            pieces = _undo(name, pieces, clock)
-    return pieces
+    known = all(name in HTTPResponse.CONTENT_DECODERS for name in names)
+    return tuple(reversed(names)) if known else ()
 
 
 def _undo(name: str, pieces: Iterable[bytes], clock: Timed) -> Iterator[bytes]:

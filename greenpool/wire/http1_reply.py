@@ -1,23 +1,24 @@
-"""Reading HTTP/1 replies. llhttp checks every head and decodes chunks."""
+"""Reading HTTP/1 replies. llhttp checks every head."""
 
 from __future__ import annotations
 
 import io
 import math
 import re
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
-from greenpool.wire.channel import Channel
+from greenpool.wire.channel import READ_SIZE, Channel
+from greenpool.wire.chunks import ChunkDecoder
 from greenpool.wire.errors import BadReply, TooLarge
 from greenpool.wire.messages import (
     MAX_FIELDS,
     Reply,
     body_too_large,
     head_too_large,
+    join_within,
     too_many_fields,
 )
 from greenpool.wire.tidy import tidy
@@ -25,9 +26,11 @@ from greenpool.wire.tidy import tidy
 _find_blank_line = re.compile(rb"\n\r?\n").search
 is_interim = re.compile(rb"HTTP/\S+\s+1(?!01)\d\d\s").match
 _BODILESS = frozenset({101, 204, 304})
-_CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+_LAST_CHUNK = b"0\r\n\r\n"
 _UNTIL_CLOSE = -1
 _TLS_RECORD = 16 * 1024
+#: A body up to this size is joined once, at its end.
+_BATCH = 256 * 1024
 #: An interim reply uses up its share of ``max_header_size``, however short it is.
 _MAX_INTERIM_REPLIES = 256
 #: The most that is allocated on a server's word alone.
@@ -41,7 +44,16 @@ class HeadReader:
     would then stay open until the next collection.
     """
 
-    __slots__ = ("_buffer", "_keep_alive", "_limit", "_parser", "_room", "_sloppy", "started")
+    __slots__ = (
+        "_buffer",
+        "_chunks",
+        "_keep_alive",
+        "_limit",
+        "_parser",
+        "_room",
+        "_sloppy",
+        "started",
+    )
 
     def __init__(self, max_header_size: int) -> None:
         self._limit = self._room = min(max_header_size, TRUSTED_SIZE)
@@ -51,6 +63,7 @@ class HeadReader:
         self._parser: Any = None
         self._keep_alive: bool | None = None
         self._sloppy = False
+        self._chunks: ChunkDecoder | None = None
         #: Some of the awaited reply has arrived.
         self.started = False
 
@@ -70,11 +83,20 @@ class HeadReader:
         reply = Http1Reply()
         reply.status = status
         reply.keep_alive = self._keep_alive is True
-        if reply.begin(channel, method, head, data, end, self._limit):
-            self._parser.feed_data(reply.pieces[0])  # llhttp is then ready for the next head
-        else:
-            self._parser = None
+        parser, self._parser = self._parser, None
+        ending = reply.begin(channel, method, head, data, end, self)
+        if ending is not None and reply.keep_alive:
+            parser.feed_data(ending)  # llhttp is then ready for the next head
+            self._parser = parser
         return reply
+
+    def chunk_decoder(self) -> ChunkDecoder:
+        """Return a decoder at the start of a body: the last one, if its body ended cleanly."""
+        chunks = self._chunks
+        if chunks is None or chunks.surplus or not chunks.done:
+            chunks = self._chunks = ChunkDecoder(self._limit)
+        chunks.begin()
+        return chunks
 
     def on_headers_complete(self) -> None:
         self._keep_alive = self._parser.should_keep_alive()
@@ -159,10 +181,11 @@ class Http1Reply(Reply):
     broken: bool
 
     def begin(
-        self, channel: Channel, method: str, head: bytes, data: bytes, at: int, max_trailers: int
-    ) -> bool:
-        """Settle the framing and take ``data`` from ``at`` on. True: that was exactly the body.
+        self, channel: Channel, method: str, head: bytes, data: bytes, at: int, heads: HeadReader
+    ) -> bytes | None:
+        """Settle the framing and take ``data`` from ``at`` on.
 
+        It returns what would end the message for the head's parser, if that is at hand.
         It stands in for ``__init__``, which costs more to call.
         """
         self.head = text = head.decode("latin-1")
@@ -170,11 +193,9 @@ class Http1Reply(Reply):
         self.trailers = ""
         self.broken = False
         status = self.status
-        start = lowered.find("\ncontent-length:") + 16
+        _, counted, rest = lowered.partition("\ncontent-length:")
         try:
-            length = (
-                int(lowered[start : lowered.index("\r", start)]) if start > 15 else _UNTIL_CLOSE
-            )
+            length = int(rest.partition("\r")[0]) if counted else _UNTIL_CLOSE
         except ValueError:  # thousands of digits
             raise BadReply("unusable Content-Length") from None
         if status in _BODILESS or method == "HEAD" or (method == "CONNECT" and status < 300):
@@ -182,21 +203,21 @@ class Http1Reply(Reply):
             self.complete = True
             if data[at:] or status == 101 or method == "CONNECT" or (status == 204 and length > 0):
                 self.keep_alive = False
-            return False
+            return None
         if len(data) - at == length:
-            self.pieces = [data[at:]]
+            self.pieces = [body := data[at:]]
             self.complete = True
-            return self.keep_alive
+            return body
         self.pieces = []
         self.complete = False
         self._channel = channel
-        self._chunks: _Chunks | None = None
+        self._chunks: ChunkDecoder | None = None
         self._left = length
         codings = (self.value("transfer-encoding") or "").lower() if length < 0 else ""
         if "," in codings and {*map(str.lower, self.values("transfer-encoding"))} == {"chunked"}:
             codings, self.keep_alive = "chunked", False  # a proxy repeated it
         if codings == "chunked":
-            self._chunks = _Chunks(self.pieces, max_trailers)
+            self._chunks = heads.chunk_decoder()
             self.keep_alive &= not lowered.startswith("http/1.0")
         elif codings not in ("", "identity"):
             raise BadReply(f"unsupported Transfer-Encoding: {codings[:80]!r}")
@@ -205,14 +226,14 @@ class Http1Reply(Reply):
             channel.expect_end()
         if len(data) > at:  # llhttp makes its own copies of chunks
             self.feed(memoryview(data)[at:] if self._chunks else data[at:])  # type: ignore[arg-type]
-        return False
+        return _LAST_CHUNK if codings == "chunked" else None
 
     def feed(self, data: bytes) -> None:
         """Take more of the body, or ``b""`` for the end of the connection."""
         chunks = self._chunks
         if chunks is not None:
             if data:
-                chunks.feed(data)
+                chunks.feed(data, self.pieces)
             else:
                 chunks.end()
             if chunks.done:
@@ -242,16 +263,35 @@ class Http1Reply(Reply):
             raise
 
     def _gather(self, limit: float, deadline: float) -> bytes:
-        if self._left < 0:
-            return super()._gather(limit, deadline)
-        size = sum(map(len, self.pieces)) + self._left
+        self._channel.deadline = deadline
+        size = sum(map(len, self.pieces)) + max(self._left, 0)
         if size > limit:
             raise body_too_large(limit)
-        if not _TLS_RECORD < self._left < TRUSTED_SIZE:  # too little to gain, or too much to trust
-            return super()._gather(limit, deadline)
-        self._channel.deadline = deadline
-        # Only a buffered reader can fill a new ``bytes`` in place, with no copy and no zeroing.
-        return io.BufferedReader(_Filler(self), 1).read(size)
+        if _TLS_RECORD < self._left < TRUSTED_SIZE:  # enough to gain by, and not too much to trust
+            # Only a buffered reader can fill a new ``bytes`` in place, with no copy and no zeroing.
+            return io.BufferedReader(_Filler(self), 1).read(size)
+        return join_within(self._batches(limit), limit)
+
+    def _batches(self, room: float) -> Iterator[bytes]:
+        """Give the body in a few large pieces, and as soon as it may have outgrown ``room``."""
+        channel = self._channel
+        held = count = sum(map(len, self.pieces))
+        try:
+            while not self.complete:
+                if held > _BATCH or held > room:
+                    batch = b"".join(self.pieces)
+                    self.pieces.clear()
+                    held, room = 0, room - len(batch)
+                    yield batch
+                # A short read has emptied the socket, unless TLS cut it at the end of a record.
+                if count < READ_SIZE and channel.tls is None:
+                    channel.wait()
+                self.feed(data := channel.recv())
+                held += (count := len(data))
+        except Exception:
+            self.broken = True
+            raise
+        yield self.read()
 
     def read_into(self, view: memoryview) -> int:
         """Put the next of a counted body in ``view``, which has room for all of it. May yield."""
@@ -282,63 +322,3 @@ class _Filler(io.RawIOBase):
 
     def tell(self) -> int:
         return 0
-
-
-class _Chunks:
-    """Decodes one chunked body into ``pieces``."""
-
-    def __init__(self, pieces: list[bytes], limit: int) -> None:
-        self._pieces = pieces
-        self._limit = limit
-        self._overhead = 0
-        self._fields: list[tuple[bytes, bytes]] = []
-        self.trailers = ""
-        self.done = self.surplus = False
-        self.on_body = pieces.append
-        self.on_chunk_complete = partial(pieces.append, b"")
-        self._parser = HttpResponseParser(self)
-        # Bare line feeds stay errors: told to allow them, llhttp can take a chunk's first byte
-        # for the end of its size line.
-        self._parser.set_dangerous_leniencies(
-            lenient_spaces_after_chunk_size=True, lenient_chunked_length=True
-        )
-        self._parser.feed_data(_CHUNKED_HEAD)
-        self._fields.clear()
-
-    def feed(self, data: bytes) -> None:
-        count = len(self._pieces)
-        try:
-            self._parser.feed_data(data)
-        except (HttpParserError, HttpParserUpgrade) as error:
-            if not self.done:
-                raise BadReply(f"a malformed chunked body: {error}") from None
-            self.surplus = True
-        # Trailers and chunk extensions could go on for ever without giving any of the body.
-        self._overhead = 0 if len(self._pieces) > count else self._overhead + len(data)
-        if self.done and self._fields:
-            self.trailers = b"".join([b"%b: %b\r\n" % f for f in self._fields]).decode("latin-1")
-            self.surplus |= "\ncontent-length:" in f"\n{self.trailers.lower()}"  # that is suspect
-        if self._overhead > self._limit or len(self.trailers) > self._limit:
-            raise head_too_large(self._limit)
-        if self.done:
-            del self._parser  # it refers back to this object
-
-    def end(self) -> None:
-        """Take the end of the connection. After the last chunk, a blank line is all it can lack."""
-        count = len(self._pieces)
-        with suppress(BadReply):
-            self.feed(b"\r\n")
-        del self._pieces[count:]
-        if not self.done:
-            raise BadReply("the connection ended in the middle of a chunked body")
-        self.surplus = True
-
-    def on_message_begin(self) -> None:
-        if self.done:
-            raise BadReply("a reply that nobody asked for")
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value))
-
-    def on_message_complete(self) -> None:
-        self.done = True

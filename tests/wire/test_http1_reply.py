@@ -20,6 +20,7 @@ class Playback:
     """A channel on which ``reads`` arrive, and then the end."""
 
     closed = False
+    tls = None
 
     def __init__(self, reads):
         self.reads = [data for data in reads if data]
@@ -150,6 +151,26 @@ def test_anything_after_a_reply_retires_the_connection(example, surplus):
     exchange = Http1(Playback([data + surplus]), 4096)
     assert fetch(exchange)[3] == body
     assert not exchange.finish()
+
+
+def received(reads):
+    exchange = Http1(Playback(reads), 4096)
+    exchange.send("GET", "/", "", None, None, math.inf)
+    return exchange.receive()
+
+
+@given(replies(), cuts)
+def test_a_body_that_is_read_whole_is_the_one_that_is_streamed(example, cuts):
+    reads = split(example[0], cuts)
+    assert received(reads).read_all() == b"".join(iter(received(reads).read, b""))
+
+
+@pytest.mark.parametrize("limit", [999, 599_999])
+def test_a_chunked_body_is_refused_at_the_read_that_passes_the_limit(limit):
+    reads = [CHUNKED, *[chunk(b"x" * 1000)] * (limit // 1000 + 1)]
+    with pytest.raises(TooLarge):  # one more read would find the body cut short
+        received(reads).read_all(limit)
+    assert received([*reads, LAST_CHUNK]).read_all(limit + 1) == b"x" * (limit + 1)
 
 
 @pytest.mark.parametrize("reads", [lambda data: [data], bytewise])
