@@ -2,6 +2,7 @@
 
 import gc
 import random
+from contextlib import closing
 
 import gevent
 import pytest
@@ -136,7 +137,8 @@ def never_read(protocol, pool, interruption):
 def test_nobody_gets_the_reply_to_an_interrupted_request(protocol, server, pool_to, leave):
     pool = pool_to(server.uri, max_size=1)
     first = protocol.call(pool)
-    leave(protocol, pool, gevent.Timeout(0.01, False))
+    with closing(gevent.Timeout(0.01, False)) as interruption:
+        leave(protocol, pool, interruption)
     eventually(lambda: "held" in server.words)
     with pool.borrow() as token:
         server.release.set()
