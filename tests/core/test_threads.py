@@ -271,6 +271,22 @@ def test_a_thread_gets_its_own_idle_connection_before_a_newer_one(new_pool):
         assert pool.stats().idle == 1 and token.connection is own.connection
 
 
+def test_a_hub_resumes_its_rounds_though_a_resting_one_woke_the_pool(new_pool, maker):
+    pool = new_pool(idle_timeout=0.05)
+    fill(pool, 1)
+    eventually(lambda: not maker.open and pool._coordinator.schedule.awake_on is None)
+    borrowed, finished = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (fill(pool, 1), borrowed.set(), finished.wait(30)))
+    thread.start()
+    try:
+        assert borrowed.wait(30)
+        fill(pool, 1)
+        eventually(lambda: not maker.open)
+    finally:
+        finished.set()
+        thread.join(30)
+
+
 def test_a_waiting_thread_is_woken_as_soon_as_it_is_served(new_pool):
     pool = new_pool(max_size=1, borrow_timeout=60)
     token = pool.borrow()
