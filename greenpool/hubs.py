@@ -14,7 +14,8 @@ from weakref import ref
 import gevent
 from gevent.monkey import get_original
 
-from greenpool.threads import main_greenlet, thread_of
+from greenpool.inbox import inbox_of
+from greenpool.threads import main_greenlet, native_ident, thread_of
 
 #: A lock between native threads, patched or not. Nothing yields while it holds one. It is
 #: reentrant because a finalizer or signal handler can run anywhere.
@@ -41,13 +42,16 @@ def for_timer(seconds: float) -> float:
 def post(hub: Any, callback: Callable[..., object], *args: object) -> bool:
     """Run ``callback`` in ``hub`` when it next runs. False: its loop or its thread is gone.
 
-    It is safe from any thread and from finalizers. A hub whose thread ends first holds
-    ``callback`` for good, so most are passed ``weakly``.
+    It is safe from finalizers, and from any thread once the hub's own has called ``thread_of``. A
+    hub whose thread ends first holds ``callback`` for good, so most are passed ``weakly``.
     """
     if has_ended(hub):
         return False
     try:
-        hub.loop.run_callback_threadsafe(callback, *args)
+        if hub.thread_ident != native_ident() and (inbox := inbox_of(hub)):
+            inbox.put(callback, *args)
+        else:
+            hub.loop.run_callback_threadsafe(callback, *args)
     except Exception:  # it is being destroyed, which each kind of loop reports in its own way
         return False
     return True

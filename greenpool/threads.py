@@ -17,6 +17,8 @@ import gevent
 from gevent.hub import set_hub  # type: ignore[attr-defined]
 from gevent.monkey import get_original
 
+from greenpool.inbox import close_inbox, open_inbox
+
 native_ident = get_original("_thread", "get_ident")
 start_native_thread = get_original("_thread", "start_new_thread")
 
@@ -73,7 +75,9 @@ class Thread:
             self._wait(TIME_TO_DIE)
         finally:
             del _threads[self.hub]
+            close_inbox(hub)
             hub, self.hub = gevent.get_hub(), None
+            close_inbox(hub)
             hub.destroy(destroy_loop=True)
             if not hub.dead:  # it is left in the middle of a call, and so would never be freed
                 hub.throw()
@@ -109,12 +113,17 @@ def main_greenlet(hub: Any) -> Any:
 
 
 def thread_of(hub: Any) -> Thread | None:
-    """Return the record of this thread, whose hub is ``hub``. The main thread has none."""
+    """Return the record of this thread, whose hub is ``hub``. The main thread has none.
+
+    From now on, other threads can post to the hub, and it is destroyed when its thread ends.
+    """
+    open_inbox(hub)
     if hub in _threads or hub.main_hub:
         return _threads.get(hub)
     if hasattr(_local, "marker") and _local.marker.thread.hub is not None:  # it has a new hub
         thread: Thread = _local.marker.thread
         _threads.pop(thread.hub, None)
+        close_inbox(thread.hub)
         thread.hub = hub
     else:
         _destroy_hubs_left_behind()
@@ -139,4 +148,5 @@ def _destroy_hubs_left_behind() -> None:
     for hub, thread in _threads.copy().items():
         left = main_greenlet(hub).dead and thread.pid == os.getpid()
         if left and _threads.pop(hub, None) and hub.loop is not None:
+            close_inbox(hub)
             hub.loop.destroy()

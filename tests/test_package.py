@@ -15,8 +15,9 @@ PLUMBING = {"forking", "hubs", "threads"}
 #: Each part, and the parts below it.
 MAY_IMPORT = {
     "forking": set(),
-    "threads": set(),
-    "hubs": {"threads"},
+    "inbox": set(),
+    "threads": {"inbox"},
+    "hubs": {"inbox", "threads"},
     "lookups": set(),
     "balancing": {*PLUMBING},
     "core": {*PLUMBING, "lookups", "balancing"},

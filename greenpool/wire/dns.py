@@ -25,7 +25,7 @@ from gevent.resolver.thread import Resolver as ThreadResolver
 from greenpool.forking import on_fork
 from greenpool.hubs import lock, post
 from greenpool.lookups import awaiting_dns
-from greenpool.threads import start_native_thread
+from greenpool.threads import start_native_thread, thread_of
 
 Address = tuple[int, tuple[Any, ...]]  # a family, and what ``connect`` takes
 
@@ -78,6 +78,7 @@ class _Resolver:
     def look_up(self, host: str, family: int) -> list[Any]:
         """Yields."""
         hub, settled = gevent.get_hub(), Event()
+        thread_of(hub)  # the answer is posted from another thread
         key = (host, family, None if _uses_system_resolver(hub) else hub)
         with lock:
             if (lookup := self._running.get(key)) is None:

@@ -4,6 +4,7 @@ Time jumps to the next timer whenever nothing is ready to run. There is no I/O, 
 """
 
 import heapq
+import math
 import random
 import sys
 from collections import deque
@@ -87,6 +88,9 @@ class Loop:
 
     def timer(self, after, repeat=0.0, ref=True, priority=None):
         return Call(self, after, ref)
+
+    def async_(self, ref):
+        return Call(self, math.inf, ref)
 
     def run_callback(self, callback, *args):
         return Call(self).start(callback, *args)

@@ -19,7 +19,16 @@ from greenpool import (
 from greenpool.core import connects
 from greenpool.hubs import has_ended
 from greenpool.testing import MockConnection, MockMaker
-from tests.core.support import GatedMaker, assert_whole, connection_with, fill, hang, settle, spawn
+from tests.core.support import (
+    GatedMaker,
+    assert_whole,
+    connection_with,
+    fill,
+    hang,
+    result,
+    settle,
+    spawn,
+)
 from tests.support import eventually, run_python
 
 
@@ -287,6 +296,18 @@ def test_a_hub_resumes_its_rounds_though_a_resting_one_woke_the_pool(new_pool, m
         thread.join(30)
 
 
+def test_waking_a_waiter_from_another_thread_leaves_the_count_of_its_loop_alone(new_pool):
+    """The loop changes that count without the GIL, so a second writer would corrupt it."""
+    pool = new_pool(max_size=1)
+    token, waiter = pool.borrow(), spawn(pool.borrow)
+    eventually(lambda: pool.stats().waiting)
+    loop = gevent.get_hub().loop
+    watchers = loop.activecnt
+    assert in_threads(1, lambda: pool.restore(token), block=True) == [None]
+    assert (loop.activecnt, pool.stats().waiting) == (watchers, 0)
+    pool.restore(result(waiter))
+
+
 def test_a_waiting_thread_is_woken_as_soon_as_it_is_served(new_pool):
     pool = new_pool(max_size=1, borrow_timeout=60)
     token = pool.borrow()
@@ -480,6 +501,7 @@ def test_each_running_hub_pings_the_connections_that_cannot_leave_it(new_pool, c
 
     in_threads(1, make_the_rounds, block=True)
     clock.skipped -= 0.5  # so that this hub's own round is not yet due
+    gevent.sleep(0.001)  # the loop takes in other threads' calls only when it polls
     settle()
     assert ours.pings == 1
 

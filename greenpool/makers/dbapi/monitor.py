@@ -20,7 +20,7 @@ from gevent.monkey import get_original
 from greenpool.forking import on_fork, sever
 from greenpool.hubs import lock, post, wait_until
 from greenpool.makers.dbapi.hooks import connecting
-from greenpool.threads import start_native_thread
+from greenpool.threads import start_native_thread, thread_of
 from greenpool.wire import tcp
 
 #: Seconds in which a server must let the monitor in, or count as out of reach.
@@ -170,9 +170,10 @@ class Monitor:
         return any(isinstance(job, Cancel) and not job.done for job in list(self._jobs))
 
     def _run(self) -> None:
-        hub = None
+        thread = None
         try:
             hub, pause = gevent.get_hub(), 0.0
+            thread = thread_of(hub)
             self._worker = hub, gevent.getcurrent()
             while jobs := self._unfinished():
                 for address in {job.session.address for job in jobs}:
@@ -183,8 +184,8 @@ class Monitor:
         except (Exception, gevent.GreenletExit):  # stopped, or with no descriptor for the hub
             self._drop_jobs()
         finally:
-            if hub is not None:
-                hub.destroy(destroy_loop=True)
+            if thread is not None:
+                thread.end()
             with lock:
                 self.threads -= 1
 
