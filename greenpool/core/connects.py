@@ -86,7 +86,9 @@ class Connect:
 
     def _end_step(self) -> None:
         if self._time_left <= 0:
-            self._greenlet.throw(gevent.Timeout(self._attempt.limit + self._grace))
+            timeout = gevent.Timeout(self._attempt.limit + self._grace)
+            timeout.close()  # libuv corrupts its memory if a timer is dropped unclosed
+            self._greenlet.throw(timeout)
             return
         took = monotonic() - self._step_began
         if took > min(self._time_left, STEP) + STALL:

@@ -1,4 +1,5 @@
 import gc
+import math
 import threading
 import time
 import weakref
@@ -283,7 +284,7 @@ def test_a_thread_gets_its_own_idle_connection_before_a_newer_one(new_pool):
 def test_a_hub_resumes_its_rounds_though_a_resting_one_woke_the_pool(new_pool, maker):
     pool = new_pool(idle_timeout=0.05)
     fill(pool, 1)
-    eventually(lambda: not maker.open and pool._coordinator.schedule.awake_on is None)
+    eventually(lambda: not maker.open and pool._coordinator.schedule.next_round == math.inf)
     borrowed, finished = threading.Event(), threading.Event()
     thread = threading.Thread(target=lambda: (fill(pool, 1), borrowed.set(), finished.wait(30)))
     thread.start()
