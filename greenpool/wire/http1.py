@@ -126,6 +126,8 @@ class Http1:
         elif type(body) is bytes:
             head = self.begin(method, target, f"{fields}Content-Length: {len(body)}\r\n", deadline)
             start, rest = (head + body, None) if len(body) <= JOIN_LIMIT else (head, (body,))
+            if rest and self.channel.tls is None:  # only TLS must not be offered too much
+                self._room = self.channel.room()
         else:
             framing = (
                 "Transfer-Encoding: chunked" if length is None else f"Content-Length: {length}"
