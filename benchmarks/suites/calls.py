@@ -4,6 +4,7 @@ An ordinary call has a new URL and a request header of its own, and reads one he
 and the body.
 """
 
+import math
 from functools import partial
 from urllib.parse import quote
 
@@ -15,8 +16,9 @@ from benchmarks.harness import compare, scaled
 from benchmarks.native_clients import CurlMulti, Reqwest
 from benchmarks.suites.client import GREENLETS, Contenders, batch, placed
 from greenpool.http import Client
+from greenpool.wire.channel import Channel
 from tests.servers import Certificates, Nginx
-from tests.servers.content import SMALL_BODY
+from tests.servers.content import LARGE_JSON, SMALL_BODY
 
 CALLS = 5000
 ANSWER = ("application/json", SMALL_BODY)
@@ -131,6 +133,42 @@ def beside_a_bare_socket(nginx, greenlets):
     )
 
 
+def what_limits_it(nginx, ca):
+    """Callers that leave out work which a client must do, beside geventhttpclient."""
+    each = Contenders(nginx.url, ca)
+    pool = each.ours.pool.pool_for(nginx.url)
+    defaults = "Host: a\r\n" + "".join(each.ours.headers.lines.values())
+    address = (nginx.host, nginx.port)
+    channels = [Channel(socket.create_connection(address), 60) for _ in range(GREENLETS)]
+
+    def unchecked(n):
+        with pool.borrow() as token:
+            exchange, fields = token.raw.exchange, f"{defaults}X-Request-Id: r-{n}\r\n"
+            exchange.send("GET", f"/users/{n}/orders?page=2", fields, None, None, math.inf)
+            reply = exchange.receive()
+            return reply.value("content-type"), reply.read_all()
+
+    def unparsed(n):
+        channel, reads = channels[n % GREENLETS], []
+        channel.send_nowait(b"GET /chunked?%d HTTP/1.1\r\nHost: a\r\n\r\n" % n)
+        while not (reads and reads[-1].endswith(b"0\r\n\r\n")):  # nginx writes that in one piece
+            channel.wait()
+            reads.append(channel.recv_nowait())
+        return len(b"".join(reads)) > len(LARGE_JSON)
+
+    yield compare(
+        "the limit: a loan and an exchange, with no Client",
+        batch(unchecked, ANSWER, CALLS),
+        {"geventhttpclient": batch(ordinary_in_geventhttpclient(each.gevent), ANSWER, CALLS)},
+    )
+    peer = batch(lambda n: each.gevent.get(f"/chunked?{n}").read(), LARGE_JSON, 2000)
+    yield compare(
+        "the limit: a chunked reply that is read but not parsed",
+        batch(unparsed, True, 2000),
+        {"geventhttpclient": peer},
+    )
+
+
 def features(url):
     def passing(request, send):
         return send(request)
@@ -189,5 +227,6 @@ def run():
             yield from beside_native_code(nginx.url)
             yield from beside_a_bare_socket(nginx, GREENLETS)
             yield from beside_a_bare_socket(nginx, 1)
+            yield from what_limits_it(nginx, certs.ca)
             yield from features(nginx.url)
             yield from events(nginx)
