@@ -65,17 +65,17 @@ class Client(Settings):
         self,
         method: str,
         url: str,
-        *,
         params: Any = None,
-        headers: HeaderValues | None = None,
         data: Any = None,
-        json: Any = None,
+        headers: HeaderValues | None = None,
+        cookies: CookieValues | None = None,
         files: Any = None,
         auth: Auth | None = None,
-        cookies: CookieValues | None = None,
         timeout: Timeout | None = None,
         allow_redirects: bool = True,
+        *,
         stream: bool = False,
+        json: Any = None,
     ) -> Response:
         """Make a call. Yields. Raises a :class:`RequestError`, but not for a status code."""
         request = _new(Request)

@@ -135,9 +135,10 @@ class Response:
     @property
     def headers(self) -> ResponseHeaders:
         """Case-insensitive. Repeats are joined by commas, and ``getlist`` gives them apart."""
-        if self._headers is None:
-            self._headers = ResponseHeaders(self._reply)
-        return self._headers
+        if (view := self._headers) is None:
+            view = self._headers = ResponseHeaders()
+            view._reply, view._parsed = self._reply, None
+        return view
 
     @property
     def trailers(self) -> HTTPHeaderDict:
@@ -194,7 +195,7 @@ class Response:
         return self._encoding
 
     @encoding.setter
-    def encoding(self, name: str) -> None:
+    def encoding(self, name: str | None) -> None:
         self._encoding = codecs.lookup(name).name if name else None
 
     @property
@@ -319,7 +320,8 @@ class Response:
 
     def _location(self) -> str:
         """Where a redirect leads, or ``""`` if this is none."""
-        return "".join(self._reply.values("location")[:1]) if self.status_code in REDIRECTS else ""
+        found = self.status_code in REDIRECTS and self._reply.values("location")
+        return found[0] if found else ""
 
     def _pieces(self, size: int | None) -> Iterator[bytes]:
         if self._content is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import ssl
 from time import monotonic
 
@@ -15,6 +14,7 @@ from urllib3.exceptions import (
 )
 
 from greenpool.core.options import check_count
+from greenpool.forking import own_random
 from greenpool.http.errors import ConnectFailed, RequestError, RequestTimeout, TransferError
 from greenpool.http.request import Request
 from greenpool.http.response import Response
@@ -28,9 +28,6 @@ FIRST_BACKOFF = 0.1
 MAX_BACKOFF = 5.0
 _MAX_BUDGETS = 4096
 
-# The system's randomness disturbs no seeded program, and differs between forks.
-_uniform = random.SystemRandom().uniform
-
 
 class _Counted(Retry):
     """What ``retries=3`` stands for."""
@@ -39,7 +36,7 @@ class _Counted(Retry):
 
     def get_backoff_time(self) -> float:
         longest = min(FIRST_BACKOFF * 2 ** min(len(self.history) - 1, 30), MAX_BACKOFF)
-        return _uniform(longest / 2, longest)
+        return own_random.uniform(longest / 2, longest)
 
 
 def as_retry(retries: int | Retry | None) -> Retry | None:

@@ -79,11 +79,7 @@ class Transport:
                 raise TimeoutError("timed out")
             pool = self.pool.pool_for(origin.key)
             token = pool.borrow(
-                timeout=self._borrow_timeout,
-                connect_timeout=trip.connect_timeout,
-                deadline=deadline,
-                fresh=trip.fresh,
-                avoid=trip.avoid,
+                self._borrow_timeout, trip.connect_timeout, deadline, trip.fresh, trip.avoid
             )
             borrowed = monotonic()
             raw = token.raw

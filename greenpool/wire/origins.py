@@ -17,6 +17,8 @@ DEFAULT_PORTS = {"http": 80, "https": 443}
 #: The characters that stand for themselves in a path or a query.
 _SAFE = (string.ascii_letters + string.digits + "-._~!$&'()*+,;=:@/?").encode()
 _ESCAPED = [chr(byte) if byte in _SAFE else f"%{byte:02X}" for byte in range(256)]
+#: Turns those into a letter and leaves the rest, so that ``isalnum`` can vouch for a target.
+_SAFE_AS_LETTERS = bytes.maketrans(_SAFE, b"a" * len(_SAFE))
 _find_stray_percent = re.compile(r"%(?![0-9A-Fa-f]{2})").search
 _find_special = re.compile(rb"[%#\r\n\0]").search
 _match_start = re.compile(r"[^/?#\\]*(?://[^/?#\\]*)?").match
@@ -56,8 +58,10 @@ def encode_target(target: str) -> str:
     """Return a path and query as they are sent, with no fragment and no dot segments."""
     if target[:1] == "/" and "/." not in target:
         raw = target.encode("utf-8", "surrogatepass")
+        if raw.translate(_SAFE_AS_LETTERS).isalnum():
+            return target
         unsafe = raw.translate(None, _SAFE)
-        if not unsafe or not (unsafe.strip(b"%") or _find_stray_percent(target)):
+        if not (unsafe.strip(b"%") or _find_stray_percent(target)):
             return target
         if not _find_special(unsafe):  # urllib3 gives the same, in five times as long
             return raw.rstrip(b" ").decode("latin-1").translate(_ESCAPED)

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import inspect
 import math
 import pickle
 
@@ -330,7 +331,8 @@ def test_what_a_copy_is_given_or_keeps_does_not_reach_the_original(direct, serve
 
 
 def test_request_options_lists_the_options_of_a_call():
-    assert http.RequestOptions.__optional_keys__ == set(Client.request.__kwdefaults__)
+    options = set(inspect.signature(Client.request).parameters) - {"self", "method", "url"}
+    assert http.RequestOptions.__optional_keys__ == options
 
 
 def test_the_pool_holds_a_hundred_unless_told_otherwise(direct, new_client, server):
