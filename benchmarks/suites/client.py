@@ -117,15 +117,16 @@ class Contenders:
             },
             str(length).encode(),
             total,
+            rounds=15,  # the kernel's cost for a large send moves by a third between rounds
         )
 
-    def race(self, work, ours, peers, expected, total, target=1, against=None):
+    def race(self, work, ours, peers, expected, total, target=1, against=None, rounds=None):
         return compare(
             work,
             batch(ours, expected, total, self.greenlets),
             {name: batch(call, expected, total, self.greenlets) for name, call in peers.items()},
             target=target,
-            rounds=7 if target > 1 else 3,
+            rounds=rounds or (7 if target > 1 else 3),
             against=against,
         )
 
