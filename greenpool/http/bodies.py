@@ -264,8 +264,8 @@ def _part(
     return part.render_headers(), content
 
 
-def _file_content(file: Any) -> bytes | Upload:
-    """Return a small file's bytes, or a stream of known length. May yield.
+def _file_content(file: Any) -> bytes | str | Upload:
+    """Return a small file's content, or a stream of known length. May yield.
 
     One that cannot be measured is first copied to a temporary file, since many servers take a
     form that comes in chunks for an empty one.
@@ -278,9 +278,9 @@ def _file_content(file: Any) -> bytes | Upload:
                 spool.write(piece)
                 turn.share()
             spool.seek(0)
-            upload = Upload(spool)
+            file, upload = spool, Upload(spool)
             weakref.finalize(upload, stack.pop_all().close)
-    return upload if (upload.length or 0) > BLOCK_SIZE else upload.read()
+    return upload if (upload.length or 0) > BLOCK_SIZE else file.read()
 
 
 def multipart_line(given: str, implied: str) -> str:

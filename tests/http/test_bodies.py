@@ -215,6 +215,11 @@ def test_a_file_that_cannot_seek_is_measured_and_can_be_sent_again(direct, serve
     assert first.headers["content-length"] == str(len(first.body))
 
 
+def test_a_small_file_that_understates_its_size_is_sent_whole(direct, server):
+    direct.post("/", files={"f": SimpleNamespace(read=io.BytesIO(b"whole").read, len=2)})
+    assert parts_of(server.last)[0][3] == b"whole"
+
+
 def test_an_upload_that_is_turned_down_gives_the_reply(client):
     assert client.post("/small-upload", file_content("10m")).status_code == 413
     assert client.get("/").ok
