@@ -90,10 +90,7 @@ def _text(argument: Any, cursor: Any) -> str:
     """Give SQL as the server will see it, and of parameters at least the words."""
     if hasattr(argument, "as_string"):
         return str(argument.as_string(cursor))
-    if isinstance(argument, bytes):
-        return argument.decode(errors="replace")
-    # No parameter must ever be taken for a statement.
-    return argument if isinstance(argument, str) else f"({argument})".replace(";", ",")
+    return argument.decode(errors="replace") if isinstance(argument, bytes) else str(argument)
 
 
 class SocketModule:

@@ -121,12 +121,13 @@ class LibpqConnection(ServerConnection):
         )
 
     def remember_session(self, set_up: list[str]) -> None:
+        text = "\n".join(set_up)
         # A pooler may run each statement in another session, so these go with each question.
         if self._session and self._session.proxied and (sets := postgresql.last_sets(set_up)):
             with suppress(self.raw.ProgrammingError):  # the role that they chose may not redo them
-                self._reset = Reset(lambda sql: self.query(sets + sql), set_up)
+                self._reset = Reset(lambda sql: self.query(sets + sql), text)
                 return
-        self._reset = Reset(self.query, set_up)
+        self._reset = Reset(self.query, text)
 
     def make_cancel(self, session: Session) -> Cancel:
         descriptor = self.fileno()

@@ -25,16 +25,10 @@ _QUERY, _RESET_CONNECTION = b"\x03", b"\x1f"
 _ALWAYS_SET = ("character_set_client", "character_set_results", "collation_connection")
 #: These follow the current database, and must not be set.
 _NEVER_SET = ("character_set_database", "collation_database", "autocommit")
-_TEXT = r"""'(?:[^'\\]|\\.|'')*'|"(?:[^"\\]|\\.|"")*"(?!")"""
-_NAME = r"(?:`[^`]+`|[\w$]+)(?:\.(?:`[^`]+`|[\w$]+))?"
-_CALL = re.compile(rf"\bcall\s+({_NAME})", re.I)
-_TEMPORARY = re.compile(rf"\btemporary\s+table\s+(?:if\s+not\s+exists\s+)?({_NAME})", re.I)
-_GET_LOCK = re.compile(r"\bget_lock\s*\(", re.I)
-_LOCK_NAME = re.compile(rf"(?:{_TEXT}|\((?:{_TEXT}|\(\)|[^()'\"])*\)|[^(),'\"])+(?=,)")
-_LOCK_TABLES = re.compile(r"\s*(?:un)?lock\s+tables?\b", re.I)
-_PREPARE = re.compile(rf"\bprepare\s+{_NAME}\s+from\s*({_TEXT})?", re.I)
-#: A reset is sent without waiting, so it must fit in the socket's buffer.
-_LONGEST_RESET = 64 * 1024
+_CANNOT_BE_REDONE = re.compile(
+    r"\b(create\s+(or\s+replace\s+)?temporary|get_lock|lock\s+tables?|prepare)\b", re.I
+)
+_CALL = re.compile(r"\bcall\s+((?:`[^`]+`|[\w$.])+)", re.I)
 _USER_VARIABLE = re.compile(r"(?<![@\w])@[`'\"]?([\w$.]+)")
 _USER_VARIABLES = (
     "SELECT variable_name FROM information_schema.user_variables",  # MariaDB
@@ -58,20 +52,11 @@ class Reset:
     #: The last answer that was all OKs. The next is nearly always the same.
     good_answer: bytes | None
 
-    def __init__(self, attempt: Attempt, set_up: list[str], encoding: str) -> None:
-        text = "\n".join(set_up)
-        for name in set(_CALL.findall(text)):
-            text += "".join(f"\n{row[2]}" for row in attempt(f"SHOW CREATE PROCEDURE {name}") or ())
-        #: What makes again the things that the server's own reset drops.
-        self._remake = [
-            *_temporary_tables(attempt, text),
-            *_prepared_statements(text),
-            *_named_locks(attempt, text),
-            *list(filter(_LOCK_TABLES.match, set_up))[-1:],
-        ]
-        if sum(map(len, self._remake)) > _LONGEST_RESET:
-            raise CannotReset("connecting left too many rows in temporary tables")
-        names = _changed_variables(attempt) + _user_variables(attempt, text)
+    def __init__(self, attempt: Attempt, set_up: str, encoding: str) -> None:
+        set_up = _with_procedures(attempt, set_up)
+        if found := _CANNOT_BE_REDONE.search(set_up):
+            raise CannotReset(f"connecting used {found[0].upper()}")
+        names = _changed_variables(attempt) + _user_variables(attempt, set_up)
         statements = _set_role(attempt)
         role = "CURRENT_ROLE()" if statements else "NULL"
         place = f"HEX(CONCAT_WS('/', DATABASE(), @@collation_database, {role}))"
@@ -114,7 +99,6 @@ class Reset:
         return None if len(answer) < start else answer == self.good_answer
 
     def _use(self, statements: list[str]) -> None:
-        statements = statements + self._remake
         commands = [_RESET_CONNECTION, *(_QUERY + s.encode(self._encoding) for s in statements)]
         self.packets = b"".join(len(c).to_bytes(3, "little") + b"\0" + c for c in commands)
         self._count = len(commands)
@@ -150,6 +134,16 @@ class MySQLSession:
         return self.attempt(extra, sql)
 
 
+def _with_procedures(attempt: Attempt, sql: str) -> str:
+    """Add the text of each procedure that ``sql`` calls, directly or through another."""
+    seen: set[str] = set()
+    while names := set(_CALL.findall(sql)) - seen:
+        seen |= names
+        for name in names:
+            sql += "".join(f"\n{row[2]}" for row in attempt(f"SHOW CREATE PROCEDURE {name}") or ())
+    return sql
+
+
 def _changed_variables(attempt: Attempt) -> list[str]:
     """Name the system variables that a reset, which takes the global values, would change."""
     session, overall = (dict(attempt(f"SHOW {s} VARIABLES") or ()) for s in ("SESSION", "GLOBAL"))
@@ -164,48 +158,6 @@ def _user_variables(attempt: Attempt, set_up: str) -> list[str]:
     listed = next((rows for sql in _USER_VARIABLES if (rows := attempt(sql)) is not None), [])
     names = {*_USER_VARIABLE.findall(set_up), *(name for (name,) in listed)}
     return [f"@{_identifier(name)}" for name in sorted(names)]
-
-
-def _temporary_tables(attempt: Attempt, set_up: str) -> list[str]:
-    """One statement makes each table with its rows, so no failure can send them to a real one."""
-    statements = []
-    for name in dict.fromkeys(_TEMPORARY.findall(set_up)):
-        ((_, definition, *_),) = attempt(f"SHOW CREATE TABLE {name}") or [("", "")]
-        if not definition.startswith("CREATE TEMPORARY"):  # it has been dropped
-            continue
-        columns = {_identifier(c[0]): c[1] for c in attempt(f"SHOW COLUMNS FROM {name}") or ()}
-        # As text, a FLOAT would lose digits unless it were made a DOUBLE first.
-        texts = [f"CONCAT({c}{' + 0e0' * t.startswith('float')})" for c, t in columns.items()]
-        if (rows := attempt(f"SELECT {', '.join(texts)} FROM {name}")) is None:
-            raise CannotReset(f"the server would not show the rows of {name}")
-        attempt("COMMIT")
-        filling = " UNION ALL".join(
-            " SELECT " + ",".join(f"{_literal(v)} {c}" for c, v in zip(columns, row, strict=True))
-            for row in rows
-        )
-        body = definition[definition.index(" (\n") :]
-        statements += [f"CREATE TEMPORARY TABLE {name}{body}{filling}", "COMMIT"]
-    return statements
-
-
-def _prepared_statements(set_up: str) -> list[str]:
-    found = list(_PREPARE.finditer(set_up))
-    if not all(each[1] for each in found):
-        raise CannotReset("connecting prepared a statement whose text it computed")
-    return [each[0] for each in found]
-
-
-def _named_locks(attempt: Attempt, set_up: str) -> list[str]:
-    """Each statement fails, as 2 is no value for ``autocommit``, if the lock has been taken."""
-    statements = []
-    for call in _GET_LOCK.finditer(set_up):
-        name = found[0].strip() if (found := _LOCK_NAME.match(set_up, call.end())) else ""
-        if rows := attempt(f"SELECT {name} FROM DUAL WHERE IS_USED_LOCK({name}) = CONNECTION_ID()"):
-            taken = f"GET_LOCK({_literal(rows[0][0])}, 0)"
-            statements.append(f"SET autocommit = IF({taken}, @@autocommit, 2)")
-        elif not re.fullmatch(_TEXT, name):
-            raise CannotReset("connecting took a lock whose name cannot be worked out")
-    return statements
 
 
 def _set_role(attempt: Attempt) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -50,35 +49,12 @@ _MORE_STATE = r"""
     SELECT 'set', name, current_setting(name, true) FROM found
         WHERE name NOT IN (SELECT lower(name) FROM pg_catalog.pg_settings)
     UNION ALL SELECT 'code', source, '' FROM code WHERE source <> {words}
-    UNION ALL SELECT 'temporary', relname::text, relkind::text FROM pg_catalog.pg_class
-        WHERE relnamespace = pg_my_temp_schema()
-    UNION ALL SELECT 'objects', '', {objects}
-    UNION ALL SELECT 'lock', CASE mode WHEN 'ShareLock' THEN '_shared(' ELSE '(' END
-            || CASE objsubid WHEN 1 THEN (classid::int8 << 32 | objid::int8)::text
-            ELSE classid::int4 || ',' || objid::int4 END || ')', ''
-        FROM pg_catalog.pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()
+    UNION ALL SELECT 'lost', 'a temporary object', '' WHERE EXISTS (SELECT FROM pg_catalog.pg_depend
+        WHERE refclassid = 'pg_namespace'::regclass AND refobjid = pg_my_temp_schema())
+    UNION ALL SELECT 'lost', 'an advisory lock', '' FROM pg_catalog.pg_locks
+        WHERE locktype = 'advisory' AND pid = pg_backend_pid()
     UNION ALL SELECT 'lost', 'a cursor', '' FROM pg_catalog.pg_cursors WHERE is_holdable
 """
-# Names each temporary object, and each index, constraint, default or trigger that is part of one.
-_OBJECTS = """(SELECT string_agg(concat(name, ' ', relnatts), ',' ORDER BY name)
-    FROM pg_catalog.pg_depend LEFT JOIN pg_catalog.pg_class ON objid = pg_class.oid,
-        pg_describe_object(classid, objid, objsubid) name
-    WHERE deptype <> 'i' AND (refobjid = pg_my_temp_schema() OR refobjid IN
-        (SELECT oid FROM pg_catalog.pg_class WHERE relnamespace = pg_my_temp_schema())))"""
-_NOT_REMADE = "connecting left a temporary object that its SQL does not show"
-_COMMENT = r"--[^\n]*|/\*.*?\*/"
-_STATEMENT = re.compile(
-    rf"""(?:\s|{_COMMENT})* ( (?:'[^']*'|"[^"]*"|(\$\w*\$).*?\2|{_COMMENT}|[^;])+ )""", re.S | re.X
-)
-# Makes or alters a temporary object. One that is put in ``pg_temp`` outright matches with no name.
-_DEFINES = re.compile(
-    r"""(?: CREATE\s+(?:OR\s+REPLACE\s+)?\w+\s+(?:IF\s+NOT\s+EXISTS\s+)?pg_temp\.
-    | (?: CREATE\s+(?:OR\s+REPLACE\s+|LOCAL\s+|GLOBAL\s+)?(?P<creates>TEMP\w*)\s+\w+
-            (?:\s+IF\s+NOT\s+EXISTS)?
-        | CREATE\s+(?:UNIQUE\s+)?INDEX\b.*?\sON | ALTER\s+TABLE
-    ) \s+(?:pg_temp\.)?(?:"(?P<quoted>[^"]+)"|(?P<plain>\w+)\b(?!\.)) )""",
-    re.I | re.S | re.X,
-)
 _NAME_OR_CALL = re.compile(r"\b\w+(?:(?:\.\w+)+(?:\s*\()?|\s*\()")
 # A name that is neither written out nor a query's parameter, or a ``SET`` that is pieced together.
 _COMPUTES_A_NAME = re.compile(
@@ -96,77 +72,33 @@ IDENTITY = f"""SELECT pg_catalog.pg_backend_pid()::text, {_STARTED},
 class Reset:
     """The SQL that makes a session as it is now again. Making one yields."""
 
-    def __init__(self, query: Query, statements: list[str]) -> None:
-        state, set_up = query(_STATE), "\n".join(statements)
+    def __init__(self, query: Query, set_up: str) -> None:
+        state = query(_STATE)
         if set_up:
             words = " ".join(set(_NAME_OR_CALL.findall(set_up.replace('"', ""))))
-            state += query(_MORE_STATE.format(words=_literal(words), objects=_OBJECTS))
-        found: dict[str, dict[str, Any]] = defaultdict(dict)
+            state += query(_MORE_STATE.format(words=_literal(words)))
+        found: dict[str, dict[str, Any]] = {"set": {}, "listen": {}, "lost": {}, "code": {}}
         for kind, name, value in state:
-            found[kind][name] = value
+            found.setdefault(kind, {})[name] = value
         if any(map(_COMPUTES_A_NAME.search, [set_up, *found["code"]])):
             found["lost"]["a setting whose name it computed"] = ""
         if found["lost"]:
             raise CannotReset(f"connecting left {' and '.join(found['lost'])}")
         # The user and the role go last, since they may not be allowed to make the other settings.
         settings = {**found["set"], **found["user"]}
-        calls = [
-            # The transaction holds the session's own locks meanwhile, so nobody else can get them.
-            *(f"1/pg_catalog.pg_try_advisory_xact_lock{lock}::int" for lock in found["lock"]),
-            "pg_catalog.pg_advisory_unlock_all()",
-            *(f"pg_catalog.pg_advisory_lock{lock}" for lock in found["lock"]),
-            *(
-                f"pg_catalog.set_config({_literal(name)},{_literal(value)},false)"
-                for name, value in settings.items()
-                if value is not None
-            ),
-        ]
+        calls = "pg_catalog.pg_advisory_unlock_all()" + "".join(
+            f",pg_catalog.set_config({_literal(name)},{_literal(value)},false)"
+            for name, value in settings.items()
+            if value is not None
+        )
         undo = _UNDO + "".join(f"LISTEN {channel};" for channel in found["listen"])
-        last = "," + ",".join(calls)
-        if objects := found["objects"].get(""):
-            remake = _remake_temporary(query, statements, found["temporary"], objects)
-            undo, last = f"{undo}SELECT NULL{last};{remake}", ""
         #: What the first column of a reset's last result must be.
         self.expected: str | None = found["prepared"][""]
         #: It spares the driver's prepared statements, and lists those that were made in SQL.
-        self.sparing_prepared = f"{undo}SELECT {_PREPARED}{last}"
+        self.sparing_prepared = f"{undo}SELECT {_PREPARED},{calls}"
         self.whole = (
-            self.sparing_prepared if self.expected else f"{undo}DEALLOCATE ALL;SELECT NULL{last}"
+            self.sparing_prepared if self.expected else f"{undo}DEALLOCATE ALL;SELECT NULL,{calls}"
         )
-
-
-def _remake_temporary(query: Query, set_up: list[str], kinds: dict[str, str], objects: str) -> str:
-    """Return SQL that makes the temporary objects again, after a trial of it. Yields.
-
-    Their definitions come from ``set_up``, and their rows from the server. A trial that fails is
-    rolled back, and so leaves the first ones as they were.
-    """
-    steps, made = [], {""}
-    for statement in (found[1] for sql in set_up for found in _STATEMENT.finditer(sql)):
-        if defines := _DEFINES.match(statement):
-            name = defines["quoted"] or (defines["plain"] or "").lower()
-            if defines["creates"] and name in kinds:
-                made.add(name)
-            if name in made:  # until then, the name was some ordinary table's
-                steps.append(statement)
-    for name, kind in kinds.items():
-        table = 'pg_temp."' + name.replace('"', '""') + '"'
-        if kind == "r":
-            ((rows,),) = query(f"SELECT array_agg(t.*)::text FROM ONLY {table} t")
-            filling = f"SELECT * FROM unnest({_literal(rows or '{}')}::{table}[])"
-            steps.append(f"DELETE FROM ONLY {table}")
-            steps += [f"INSERT INTO {table} OVERRIDING SYSTEM VALUE {filling}"] if rows else []
-        elif kind == "S":
-            ((state,),) = query(f"SELECT last_value || ',' || is_called FROM {table}")
-            steps.append(f"SELECT setval({_literal(table)},{state})")
-    remake = _block("".join(f"EXECUTE {_literal(step)};" for step in steps))
-    check = f"IF {_OBJECTS} IS DISTINCT FROM {_literal(objects)} THEN RAISE '{_NOT_REMADE}';END IF;"
-    query(f"DISCARD TEMP;{remake}{_block(check)}")
-    return remake
-
-
-def _block(code: str) -> str:
-    return f"DO {_literal(f'BEGIN {code} END')};"
 
 
 @dataclass(frozen=True)

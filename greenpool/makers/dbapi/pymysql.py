@@ -167,7 +167,7 @@ class DriverConnection(ServerConnection):
 
     def remember_session(self, set_up: list[str]) -> None:
         raw = self.raw
-        self._reset = Reset(partial(_attempt, raw), set_up, raw.encoding)
+        self._reset = Reset(partial(_attempt, raw), "\n".join(set_up), raw.encoding)
         self._status = raw.server_status
         self._character_set = {name: getattr(raw, name) for name in ("charset", "encoding")}
         self._converters = dict(raw.encoders), dict(raw.decoders)

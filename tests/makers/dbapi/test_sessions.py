@@ -3,7 +3,6 @@
 import io
 import sys
 from contextlib import closing
-from datetime import date
 from importlib import import_module
 
 import gevent
@@ -195,121 +194,33 @@ def test_a_connection_that_connect_opens_on_the_side_is_not_recorded(driver, mak
         assert side[0] not in hooks.set_up_sql
 
 
-def test_temporary_tables_from_connect_are_as_it_left_them_in_each_loan(driver, make_pool):
-    odd = "ż'\\;\"{"
-    key = "integer AUTO_INCREMENT" if driver.is_mysql else "serial"
+@only("pymysql")
+def test_each_loan_finds_the_table_that_a_procedure_made_for_connect(driver, table, make_pool):
+    driver.admin(f"CREATE PROCEDURE inner_{table}() CREATE TEMPORARY TABLE made SELECT 7")
+    driver.admin(f"CREATE PROCEDURE outer_{table}() CALL app.`inner_{table}`()")
 
-    def connect():
-        cursor = driver.connect().cursor()
-        cursor.execute("/* ; */ CREATE TEMPORARY TABLE scratch (n integer)")
-        cursor.execute(f"CREATE TEMPORARY TABLE kept (n {key} PRIMARY KEY, t char(9), d date)")
-        cursor.execute("CREATE UNIQUE INDEX texts ON kept (t)")
-        cursor.executemany("INSERT INTO kept (t, d) VALUES (%s, %s)", [(odd, day), (None, None)])
-        return cursor.connection
-
-    day, pool = date(2020, 2, 29), make_pool(connect)
-    for _ in range(3):
-        with transaction(pool) as connection:
-            assert run(connection, "SELECT count(*) FROM scratch") == 0
-            assert run(connection, "SELECT rtrim(t) FROM kept WHERE n = 1") == odd
-            assert run(connection, "SELECT max(d) FROM kept") == day
-            run(connection, "INSERT INTO kept (t) VALUES ('b')")
-            assert run(connection, "SELECT sum(n) FROM kept") == 1 + 2 + 3
-            run(connection, "INSERT INTO scratch VALUES (1)")
-            run(connection, "ALTER TABLE scratch ADD m integer")
-            run(connection, "CREATE TEMPORARY TABLE mine (n integer)")
-    with pytest.raises(driver.module.IntegrityError), transaction(pool) as connection:
-        run(connection, "INSERT INTO kept (t) VALUES ('c'), ('c')")
-    assert pool.stats().created == 1
-
-
-@only("psycopg")
-def test_a_reset_never_alters_the_table_that_a_temporary_one_hides(driver, table, make_pool):
     def connect():
         connection = driver.connect()
-        run(connection, f"CREATE INDEX ON {table} (n); CREATE TEMP TABLE {table} (n integer)")
-        return connection
-
-    with transaction(make_pool(connect)) as connection:
-        run(connection, f"INSERT INTO {table} VALUES (1)")
-    assert driver.admin(f"SELECT count(*) FROM pg_index WHERE indrelid = '{table}'::regclass") == 2
-
-
-def test_locks_from_connect_are_held_in_each_loan(driver, make_pool):
-    if driver.is_mysql:
-        take = "SELECT get_lock('it''s', 0), get_lock(concat('w-', connection_id()), 0)"
-        release = "SELECT release_lock('it''s'), get_lock('borrowed', 0)"
-        look = """SELECT concat(is_free_lock('it''s'), is_free_lock(concat('w-', connection_id())),
-            is_free_lock('borrowed'))"""
-        expected = "001"
-    else:
-        take = "SELECT pg_advisory_lock(-5000000000), pg_advisory_lock_shared(-1, 2)"
-        release = "SELECT pg_advisory_unlock(-5000000000), pg_advisory_lock(8)"
-        look = """SELECT string_agg(objid || mode, ' ' ORDER BY objid) FROM pg_locks
-            WHERE locktype = 'advisory' AND pid = pg_backend_pid()"""
-        expected = "2ShareLock 3589934592ExclusiveLock"
-
-    def connect():
-        run(connection := driver.connect(), take)
+        connection.cursor().callproc(f"outer_{table}")
         return connection
 
     pool = make_pool(connect)
-    for _ in range(3):
-        with transaction(pool) as connection:
-            assert run(connection, look) == expected
-            run(connection, release)
-    assert pool.stats().created == 1
-
-
-def test_a_connection_whose_lock_was_lost_to_another_is_not_lent(driver, make_pool):
-    take, release = "SELECT pg_try_advisory_lock(9)", "SELECT pg_advisory_unlock(9)"
-    if driver.is_mysql:
-        take, release = "SELECT get_lock('lost', 0)", "SELECT release_lock('lost')"
-
-    def connect():
-        run(connection := driver.connect(), take)
-        return connection
-
-    pool = make_pool(connect)
-    with closing(driver.connect()) as rival:
-        with pool.connection() as connection:
-            assert run(connection, release) and run(rival, take)
-        with pool.connection() as other:
-            assert other is not connection
-
-
-@only("pymysql")
-def test_mysql_keeps_what_connect_prepared_and_what_its_procedure_made(driver, make_pool):
-    make = "CREATE TEMPORARY TABLE made (f float) SELECT 1.2345678 f"
-    driver.admin(f"CREATE PROCEDURE IF NOT EXISTS make() {make}")
-
-    def connect():
-        run(connection := driver.connect(), "CALL make()")
-        run(connection, "PREPARE kept FROM 'SELECT f + 0e0 FROM made'")
-        return connection
-
-    pool, answers = make_pool(connect), set()
     for _ in range(2):
         with pool.connection() as connection:
-            answers.add(run(connection, "EXECUTE kept"))
-    assert (len(answers), pool.stats().created) == (1, 1)
+            assert run(connection, "SELECT * FROM made") == 7
 
 
 def test_a_session_that_a_reset_would_spoil_serves_one_loan(driver, make_pool, caplog):
-    set_up = ["DO $$ BEGIN CREATE TEMP TABLE hidden AS SELECT 7; END $$"]
-    if driver.is_mysql:
-        set_up = ["SET @text = 'SELECT 7'", "PREPARE hidden FROM @text"]
-
     def connect():
         connection = driver.connect()
-        for sql in set_up:
-            run(connection, sql)
+        run(connection, "CREATE TEMPORARY TABLE scratch (n integer)")
         return connection
 
     pool = make_pool(connect)
     for _ in range(2):
         with transaction(pool) as connection:
-            assert run(connection, "EXECUTE hidden" if driver.is_mysql else "TABLE hidden") == 7
+            assert run(connection, "SELECT count(*) FROM scratch") == 0
+            run(connection, "INSERT INTO scratch VALUES (1)")
     eventually(lambda: caplog.text.count("reset_session=False") == 1)
 
 
