@@ -16,7 +16,7 @@ from greenpool.makers.dbapi import mysql
 from greenpool.makers.dbapi.hooks import SocketModule, hook, start_recording
 from greenpool.makers.dbapi.monitor import Session
 from greenpool.makers.dbapi.mysql import MySQLSession, Reset
-from greenpool.makers.dbapi.pymysql_queries import AUTOCOMMIT, IN_TRANSACTION, Queries
+from greenpool.makers.dbapi.pymysql_queries import AUTOCOMMIT, IN_TRANSACTION, REPORT, Queries
 from greenpool.makers.dbapi.server import ConnectionGroup, ServerConnection
 from greenpool.makers.dbapi.stream import Stream
 from greenpool.wire import tcp
@@ -28,9 +28,6 @@ CONNECTIONS.require()
 # MySQL and MariaDB each have one or both spellings, depending on the version.
 _SHOW_ISOLATION = """SHOW SESSION VARIABLES WHERE Variable_name IN
     ('transaction_isolation', 'transaction_read_only', 'tx_isolation', 'tx_read_only')"""
-#: The server then tells of writes that no count of rows shows, such as a function's in a SELECT.
-#: A reply with rows has no room for the news, and saying this again fetches it.
-_REPORT_TRANSACTIONS = "SET session_track_transaction_info = STATE"
 
 #: What an extra connection needs of the original's attributes.
 _LOGIN = (
@@ -90,7 +87,7 @@ class DriverConnection(ServerConnection):
         if self.group.guard_writes:
             self._queries.guard()
         self._autocommit = raw.server_status & AUTOCOMMIT
-        self._reports = self.group.guard_writes and _attempt(raw, _REPORT_TRANSACTIONS) is not None
+        self._reports = self.group.guard_writes and _attempt(raw, REPORT) is not None
         if not self._resets:
             pairs = self.query(_SHOW_ISOLATION)
             self._set_isolation = "SET " + ", ".join(f"SESSION {k} = '{v}'" for k, v in pairs)
@@ -117,13 +114,14 @@ class DriverConnection(ServerConnection):
     def roll_back(self, *, check_writes: bool) -> bool:
         raw, queries = self.raw, self._queries
         if check_writes and self._reports:
-            ask = partial(raw.query, _REPORT_TRANSACTIONS)
+            ask = partial(raw.query, REPORT)
             # The reset can do the rolling back, but if it were refused, the rest could commit.
-            if self._resets and self._reset.good_answer:
+            # An explained report may lead to more questions, which need the session as it is.
+            if self._resets and self._reset.good_answer and not queries.explained:
                 self._end_transaction(ask)
             else:
                 ask()
-        wrote = check_writes and queries.has_written()
+        wrote = check_writes and (queries.wrote or queries.roll_back_hidden_write())
         if not self._is_reset:
             self._end_transaction(raw.rollback)
         queries.forget_transaction()

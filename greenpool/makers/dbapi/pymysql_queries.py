@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,28 +20,38 @@ IN_TRANSACTION = 1
 AUTOCOMMIT = 2
 _STATE_CHANGED = 1 << 14
 
-# Bits for what has been seen in the open transaction: rows were changed, a table was opened for
-# writing, a statement failed, and a statement that may have called a routine succeeded.
-_CHANGED_ROWS, _OPENED_TO_WRITE, _FAILED, _CALLED = 1, 2, 4, 8
+#: The server then tells of writes that no count of rows shows, such as a function's in a SELECT.
+#: A reply with rows has no room for the news, and saying this again fetches it.
+REPORT = "SET session_track_transaction_info = STATE"
 
 _DEADLOCK = 1213
 #: Under some of the server's settings, these undo the whole transaction, as a deadlock does.
 _LOCK_ERRORS = (1020, 1205, 1206)
-_READ_ONLY = (1290, 1792, 1836)
+_WOULD_WRITE = 1792
+_READ_ONLY = (1290, _WOULD_WRITE, 1836)
 _UNDONE = "nothing was committed: an earlier error made the server roll the transaction back"
 
 _SETS_ISOLATION = re.compile(r"\bset\b.*(isolation|read[\s_]+(only|write))", re.I | re.S)
 _COMMENT = r"/\*(?:[^*]|\*(?!/))*\*/|(?:--|#).*\n"
-_WRITES = re.compile(rf"(?:\s|{_COMMENT})*(?:insert|replace|update|delete)\b", re.I)
-_CALLS = re.compile(r"[\w`]\(|\bcall\b", re.I)
+_VERB = re.compile(rf"(?:[\s(]|{_COMMENT})*(\w*)")
+_WRITING_VERBS = frozenset({"insert", "replace", "update", "delete", "load"})
+_HIDING_VERBS = frozenset({"select", "with", "do", "set"})
+# These open a table for writing, and leave nothing to commit.
+_OPENING_VERBS = frozenset({"lock", "explain", "describe", "desc"})
+_OPENS = re.compile(r"for\s+update\b|nextval\s*\(|next\s+value\s+for\b", re.I)
 #: The server's report on a transaction. Its fifth letter is W once a table is open for writing.
-_REPORT = re.compile(rb"\x05\x09\x08[TI_][r_][R_][w_]([W_])")
+_STATE = re.compile(rb"\x05\x09\x08[TI_][r_][R_][w_]([W_])")
 _LONGEST_SET = 400
-_LONGEST_START = 4096
+_MOST_SUSPECTS = 100
 
 
 class Queries:
-    """Takes the place of some of one connection's methods, and so holds it only weakly."""
+    """Takes the place of some of one connection's methods, and so holds it only weakly.
+
+    No count of rows shows a write inside a function. The server does report that a table has been
+    opened for writing, but it says the same after a statement that failed, found no rows or only
+    took locks. So the report counts unless such a statement explains it.
+    """
 
     def __init__(self, raw: Any) -> None:
         self.running = 0
@@ -49,9 +60,15 @@ class Queries:
         self.all_or_nothing = False
         #: The server has rolled that block back, and the borrower has not called ``rollback``.
         self.undone = False
+        #: The open transaction has something to commit.
+        self.wrote = False
+        #: One of its statements may have opened a table for writing, and written nothing.
+        self.explained = False
+        self._opened = False
+        #: Its latest statements that may hide a write.
+        self._suspects: deque[str] = deque(maxlen=_MOST_SUSPECTS)
         self._guarded = False
         self._recording = True
-        self._seen = 0
         self._raw = ref(raw.query.__self__)
         self._query, self._next_result = raw.query.__func__, raw.next_result.__func__
         raw.query, raw.next_result = self._run, partial(self._run, None)
@@ -63,7 +80,7 @@ class Queries:
         return follower if isinstance(follower, Queries) else Queries(raw)
 
     def guard(self) -> None:
-        """Follow transactions from now on, for ``has_written`` and ``all_or_nothing``."""
+        """Follow transactions from now on, for ``wrote`` and ``all_or_nothing``."""
         if not self._guarded:
             raw: Any = self._raw()
             self._guarded = True
@@ -72,17 +89,35 @@ class Queries:
             raw.commit, raw.rollback = self._commit_if_whole, self._roll_back
             raw._read_ok_packet = self._follow_ok
 
-    def has_written(self) -> bool:
-        """Say whether a rollback would lose anything, going by the server's last "OK".
+    def roll_back_hidden_write(self) -> bool:
+        """Say whether a write hides behind an explained report. It may roll back. Yields.
 
-        A statement that fails has opened its tables for writing too, though it wrote nothing.
+        A read-only transaction refuses to prepare a statement that would write.
         """
-        seen = self._seen
-        explained = seen & _FAILED and not seen & _CALLED
-        return bool(seen & _CHANGED_ROWS or (seen & _OPENED_TO_WRITE and not explained))
+        if not (self._opened and self._suspects):
+            return False
+        raw: Any = self._raw()
+        suspects = set(self._suspects)
+        raw.rollback()
+        self._query(raw, "START TRANSACTION READ ONLY")
+        for sql in suspects:
+            try:
+                self._query(raw, f"PREPARE greenpool_suspect FROM {raw.escape(sql)}")
+                self._query(raw, "DEALLOCATE PREPARE greenpool_suspect")
+            except pymysql.DatabaseError as error:
+                if error.args[0] == _WOULD_WRITE:
+                    return True
+                if not raw.open:
+                    raise
+        return False
 
     def forget_transaction(self) -> None:
-        self.undone, self._seen = False, 0
+        self.undone = False
+        self._forget_writes()
+
+    def _forget_writes(self) -> None:
+        self.wrote = self.explained = self._opened = False
+        self._suspects.clear()
 
     def _run(self, sql: Any, unbuffered: bool = False) -> int:
         """Run a query or, given ``None``, read the last one's next result."""
@@ -110,70 +145,82 @@ class Queries:
             self.running -= 1
         if self._recording and sql:
             self._record(raw, sql)
-        if self._guarded and not self.all_or_nothing and raw.server_status & IN_TRANSACTION:
-            self._note_words(_start_of(sql), rows)
-        if not raw._result.field_count:
-            if rows:
-                self._seen |= _CHANGED_ROWS
-            elif _SETS_ISOLATION.search(_start_of(sql), 0, _LONGEST_SET):
+        result = raw._result
+        if self._guarded and not self.wrote and raw.server_status & IN_TRANSACTION:
+            if self.all_or_nothing:
+                self.wrote = bool(rows and not result.field_count)
+            elif sql:
+                self._note_words(_text(sql, raw), rows, result.field_count)
+            elif rows and not result.field_count:  # a later one of several statements
+                self.explained = False
+        if not result.field_count:
+            if sql and not rows and _SETS_ISOLATION.search(_text(sql[:_LONGEST_SET], raw)):
                 self.isolation_changed = True
-            self._note_ok(raw._result)
+            self._note_ok(result)
         return rows
 
     def _commit_if_whole(self) -> None:
         if self.undone:
             raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
         self._commit(self._raw())
-        self._seen = 0
+        self._forget_writes()
 
     def _roll_back(self) -> None:
-        self.undone, self._seen = False, 0
+        self.forget_transaction()
         self._rollback(self._raw())
 
     def _follow_ok(self) -> Any:
         reply = self._read_ok(self._raw())
-        if self._seen or reply.server_status & IN_TRANSACTION:
-            self._note_ok(reply)
+        self._note_ok(reply)
         return reply
 
     def _record(self, raw: Any, sql: str | bytes) -> None:
         if (set_up := set_up_sql.get(raw)) is None:
             self._recording = False
         else:
-            set_up.append(sql if isinstance(sql, str) else sql.decode(raw.encoding, "ignore"))
+            set_up.append(_text(sql, raw))
 
-    def _note_words(self, sql: str, rows: int) -> None:
-        if rows and _WRITES.match(sql):  # with RETURNING, it looks like a SELECT
-            self._seen |= _CHANGED_ROWS
-        elif _CALLS.search(sql):
-            self._seen |= _CALLED
+    def _note_words(self, sql: str, rows: int, columns: int) -> None:
+        verb = found[1].lower() if (found := _VERB.match(sql)) else ""
+        if verb in _WRITING_VERBS or (verb == "with" and not columns):
+            self.wrote, self.explained = bool(rows), True
+        elif verb == "call":  # the server cannot be asked what a procedure would do
+            self.explained = False
+        elif verb in _OPENING_VERBS or _OPENS.search(sql):
+            self.explained = True
+        elif rows and not columns and verb != "select":  # SELECT ... INTO counts its row too
+            self.wrote = True
+        elif verb in _HIDING_VERBS and sql is not REPORT:
+            self._suspects.append(sql)
 
     def _note_ok(self, reply: Any) -> None:
         if reply.server_status & _STATE_CHANGED and (message := reply.message):
             # The report follows the text that PyMySQL's users may know, and is cut off from it.
             reply.message = message[: message[0] and message[0] + 1]
-            if (report := _REPORT.search(message)) and report[1] == b"W":
-                self._seen |= _OPENED_TO_WRITE
+            if (report := _STATE.search(message)) and report[1] == b"W":
+                self._opened = True
             elif report:  # BEGIN has committed the last transaction, or this one has only read
-                self._seen &= ~_OPENED_TO_WRITE
+                self._forget_writes()
         if not reply.server_status & IN_TRANSACTION:
-            self._seen = 0
+            self._forget_writes()
+        elif self._opened and not self.explained:
+            self.wrote = True
 
     def _note_error(self, raw: Any, code: object) -> None:
         if code in _READ_ONLY and isinstance(pooled := DBAPIConnection.of(raw), ServerConnection):
             pooled.write_refused = True
         undone = code == _DEADLOCK
-        at_risk = self.all_or_nothing and (self._seen & _CHANGED_ROWS or code in _LOCK_ERRORS)
+        at_risk = self.all_or_nothing and (self.wrote or code in _LOCK_ERRORS)
         if at_risk and raw.open and not undone:
             with suppress(pymysql.MySQLError):
                 raw.ping(reconnect=False)
                 undone = not raw.server_status & IN_TRANSACTION
         if undone:
-            self.undone, self._seen = self.all_or_nothing, 0
-        self._seen |= _FAILED
+            self._forget_writes()
+            self.undone = self.all_or_nothing
+        self.explained = True
         raw.server_status |= IN_TRANSACTION
 
 
-def _start_of(sql: str | bytes | None) -> str:
-    start = (sql or "")[:_LONGEST_START]
-    return start if isinstance(start, str) else start.decode("latin1")
+def _text(sql: str | bytes, raw: Any) -> str:
+    return sql if isinstance(sql, str) else sql.decode(raw.encoding, "ignore")

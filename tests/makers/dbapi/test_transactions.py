@@ -32,6 +32,14 @@ def test_transaction_commits_and_a_plain_loan_says_that_it_did_not(
     assert pool.stats().created == 1
 
 
+def take_steps(driver, pool, *steps):
+    """In one plain loan, run each statement, or call each of the connection's methods."""
+    with pool.connection() as connection:
+        for step in steps:
+            with suppress(driver.module.IntegrityError):
+                run(connection, step) if " " in step else getattr(connection, step)()
+
+
 @only("pymysql")
 @either_reset
 def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
@@ -41,37 +49,73 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
     driver.admin(f"{insert} (0)")
     function = "(x integer) RETURNS integer DETERMINISTIC"
     driver.admin(f"CREATE FUNCTION add_{table}{function} BEGIN {insert} (x); RETURN x; END")
-    driver.admin(f"CREATE FUNCTION get_{table}{function} RETURN (SELECT max(n) FROM {table})")
     driver.admin(f"CREATE PROCEDURE do_{table}() BEGIN {insert} (1); SELECT 1; END")
     driver.admin(f"CREATE VIEW see_{table} AS SELECT add_{table}(1)")
     pool = make_pool(reset_session=reset_session)
+    borrow_for = partial(take_steps, driver, pool)
 
-    def borrow_for(*steps):
-        with pool.connection() as connection:
-            for step in steps:
-                with suppress(driver.module.IntegrityError):
-                    run(connection, step) if " " in step else getattr(connection, step)()
-
-    hidden, refused = f"SELECT add_{table}(1)", f"{insert} (0)"
-    for steps in (
-        [hidden],
-        ["begin", hidden],
-        [hidden, "rollback", hidden],
-        [hidden, "ping", "SELECT 1"],
-        [hidden, refused],
-        [refused, hidden],
-        [f"DO add_{table}(1)"],
-        [f"CALL do_{table}"],
-        [f"SELECT * FROM see_{table}"],
+    in_function, refused = f"SELECT add_{table}(1)", f"{insert} (0)"
+    lock = f"SELECT n FROM {table} FOR UPDATE"
+    for hidden in (
+        in_function,
+        f"SELECT add_{table}(1) INTO @n",
+        f"DO add_{table}(1)",
+        f"CALL do_{table}",
+        f"SELECT * FROM see_{table} WHERE 'it''s' <> ''",
     ):
-        for _ in range(2):  # the server reports only what has changed since its last report
+        for steps in (
+            [hidden],
+            [hidden],  # the server reports only what has changed since its last report
+            ["begin", hidden],
+            [hidden, "rollback", hidden],
+            [hidden, "ping", "SELECT 1"],
+            [hidden, refused],
+            [refused, hidden],
+            [lock, hidden, f"DELETE FROM {table} WHERE n = 9"],
+        ):
             with pytest.raises(UncommittedWrites):
                 borrow_for(*steps)
-        borrow_for(f"SELECT get_{table}(1)")
-    borrow_for(refused, f"SELECT n FROM {table}")
-    borrow_for(hidden, "rollback", f"SELECT count(*) FROM {table}")
-    borrow_for(f"SELECT add_{table}(2)", "COMMIT WORK", f"SELECT count(*) FROM {table}")
+        borrow_for(f"SELECT n FROM {table}")
+    borrow_for(in_function, "rollback", lock)
+    borrow_for(f"SELECT add_{table}(2)", "COMMIT WORK", lock)
     assert driver.admin(f"SELECT sum(n) FROM {table}") == 2
+    assert pool.stats().created == 1
+
+
+@only("pymysql")
+def test_a_write_that_follows_a_lock_in_one_query_is_not_lost_in_silence(driver, table, make_pool):
+    several = driver.module.constants.CLIENT.MULTI_STATEMENTS
+    pool = make_pool(lambda: driver.connect(client_flag=several))
+    with pytest.raises(UncommittedWrites):
+        take_steps(driver, pool, f"SELECT n FROM {table} FOR UPDATE; INSERT {table} VALUES (1)")
+
+
+@only("pymysql")
+@either_reset
+def test_a_mysql_loan_with_nothing_to_commit_ends_quietly(driver, table, make_pool, reset_session):
+    driver.admin(f"INSERT INTO {table} VALUES (0)")
+    latest = f"SELECT max(n) FROM {table}"
+    driver.admin(f"CREATE FUNCTION get_{table}() RETURNS integer READS SQL DATA RETURN ({latest})")
+    driver.admin(f"CREATE PROCEDURE find_{table}() {latest} INTO @n")
+    driver.admin(f"CREATE SEQUENCE next_{table}")
+    pool = make_pool(reset_session=reset_session)
+    reads = [f"SELECT count(*), get_{table}() FROM {table}", f"{latest} INTO @n", "SHOW TABLES"]
+    for statement in (
+        f"CALL find_{table}",
+        f"SELECT n FROM {table} WHERE n = 9 FOR UPDATE SKIP LOCKED",
+        f"SELECT n /* {'long ' * 1000} */ INTO @n FROM {table} for update",
+        f"/* tag */ UPDATE {table} SET n = 5 WHERE n = 9",
+        f"INSERT IGNORE INTO {table} VALUES (0)",
+        f"INSERT INTO {table} VALUES (0)",
+        f"EXPLAIN UPDATE {table} SET n = 5",
+        f"SELECT NEXT VALUE FOR next_{table}",
+    ):
+        take_steps(driver, pool, statement)
+        take_steps(driver, pool, *reads, statement, *reads)
+    for number, end in enumerate(["begin", "COMMIT AND CHAIN", f"ANALYZE TABLE {table}"], 1):
+        take_steps(driver, pool, f"INSERT INTO {table} VALUES ({number})", end, *reads)
+    assert driver.admin(f"SELECT sum(n) FROM {table}") == 1 + 2 + 3
+    take_steps(driver, pool, f"LOCK TABLES {table} WRITE", latest)
     assert pool.stats().created == 1
 
 
