@@ -4,31 +4,17 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from time import monotonic
 from typing import Any
 from weakref import ref
 
 import gevent
-from gevent.monkey import get_original
 
 from greenpool.inbox import inbox_of
+from greenpool.locking import lock as lock
+from greenpool.locking import native_lock as native_lock
 from greenpool.threads import main_greenlet, native_ident, thread_of
-
-#: A lock between native threads, patched or not. Nothing yields while it holds one. It is
-#: reentrant because a finalizer or signal handler can run anywhere.
-native_lock: Callable[[], AbstractContextManager[bool]] = get_original("_thread", "RLock")
-
-#: Guards the bookkeeping of every pool. Python runs one thread at a time anyway, and with a single
-#: lock there is no order of locks to get wrong.
-lock: Any = native_lock()
-
-if hasattr(os, "register_at_fork"):  # so that a child finds no other thread's work half done
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
 
 #: Stands in for ``math.inf`` where an event loop needs a number: about three years.
 FOREVER = 1e8
@@ -43,15 +29,14 @@ def post(hub: Any, callback: Callable[..., object], *args: object) -> bool:
     """Run ``callback`` in ``hub`` when it next runs. False: its loop or its thread is gone.
 
     It is safe from finalizers, and from any thread once the hub's own has called ``thread_of``. A
-    hub whose thread ends first holds ``callback`` for good, so most are passed ``weakly``.
+    hub that is at rest holds ``callback`` for as long, so most are passed ``weakly``.
     """
     if has_ended(hub):
         return False
     try:
         if hub.thread_ident != native_ident() and (inbox := inbox_of(hub)):
-            inbox.put(callback, *args)
-        else:
-            hub.loop.run_callback_threadsafe(callback, *args)
+            return inbox.put(callback, *args)
+        hub.loop.run_callback_threadsafe(callback, *args)
     except Exception:  # it is being destroyed, which each kind of loop reports in its own way
         return False
     return True

@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from greenpool.locking import lock
+
 #: The attribute of a hub that holds its inbox.
 _NAME = "greenpool_inbox"
 
@@ -21,12 +23,32 @@ class Inbox:
     def __init__(self, loop: Any) -> None:
         self._loop = loop
         self._calls: deque[tuple[object, ...]] = deque()
-        self.signal = loop.async_(ref=False)
-        self.signal.start(self._deliver)
+        self._signal = loop.async_(ref=False)
+        self._signal.start(self._deliver)
 
-    def put(self, callback: Callable[..., object], *args: object) -> None:
-        self._calls.append((callback, *args))
-        self.signal.send()
+    def put(self, callback: Callable[..., object], *args: object) -> bool:
+        """False: it is closed."""
+        with lock:  # or the loop could be destroyed in the middle of ``send``
+            if self._signal is None:
+                return False
+            self._calls.append((callback, *args))
+            self._signal.send()
+        return True
+
+    def close(self) -> bool:
+        """Take no more calls. True: some were left, and the loop's next turn will make them."""
+        with lock:
+            signal, self._signal = self._signal, None
+        if signal is None:
+            return False
+        if not self._loop.ptr:  # it was destroyed, and stopping a watcher can abort the process
+            signal.callback = None
+            self._calls.clear()
+            return False
+        signal.close()
+        were_left = bool(self._calls)
+        self._deliver()
+        return were_left
 
     def _deliver(self) -> None:
         while self._calls:
@@ -38,16 +60,12 @@ def inbox_of(hub: Any) -> Inbox | None:
 
 
 def open_inbox(hub: Any) -> None:
-    """Give this thread's ``hub`` an inbox, unless it has one."""
+    """Give this thread's ``hub`` an inbox, unless it has had one."""
     if not hasattr(hub, _NAME) and hub.loop is not None:
         setattr(hub, _NAME, Inbox(hub.loop))
 
 
-def close_inbox(hub: Any) -> None:
-    """Let go of the inbox of a hub that will not run again."""
-    if (inbox := vars(hub).pop(_NAME, None)) is None:
-        return
-    if hub.loop is not None:
-        inbox.signal.close()
-    else:  # the loop was destroyed, and stopping one of its watchers can abort the process
-        inbox.signal.callback = None
+def close_inbox(hub: Any) -> bool:
+    """Close the inbox of a hub whose end has come. True: it needs one more turn."""
+    inbox = inbox_of(hub)
+    return inbox is not None and inbox.close()

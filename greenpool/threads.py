@@ -72,6 +72,8 @@ class Thread:
                 self.stop(greenlet)
             for user in list(self.users):
                 user.leave_hub(hub, for_good=True)
+            if close_inbox(hub):
+                gevent.sleep(0)
             self._wait(TIME_TO_DIE)
         finally:
             del _threads[self.hub]
@@ -123,7 +125,8 @@ def thread_of(hub: Any) -> Thread | None:
     if hasattr(_local, "marker") and _local.marker.thread.hub is not None:  # it has a new hub
         thread: Thread = _local.marker.thread
         _threads.pop(thread.hub, None)
-        close_inbox(thread.hub)
+        if thread.hub.loop is None:  # or else the program may put it back
+            close_inbox(thread.hub)
         thread.hub = hub
     else:
         _destroy_hubs_left_behind()

@@ -15,9 +15,10 @@ PLUMBING = {"forking", "hubs", "threads"}
 #: Each part, and the parts below it.
 MAY_IMPORT = {
     "forking": set(),
-    "inbox": set(),
+    "locking": set(),
+    "inbox": {"locking"},
     "threads": {"inbox"},
-    "hubs": {"inbox", "threads"},
+    "hubs": {"inbox", "locking", "threads"},
     "lookups": set(),
     "balancing": {*PLUMBING},
     "core": {*PLUMBING, "lookups", "balancing"},

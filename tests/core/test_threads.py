@@ -18,8 +18,9 @@ from greenpool import (
     URIPool,
 )
 from greenpool.core import connects
-from greenpool.hubs import has_ended
+from greenpool.hubs import has_ended, post
 from greenpool.testing import MockConnection, MockMaker
+from greenpool.threads import thread_of
 from tests.core.support import (
     GatedMaker,
     assert_whole,
@@ -309,6 +310,24 @@ def test_waking_a_waiter_from_another_thread_leaves_the_count_of_its_loop_alone(
     pool.restore(result(waiter))
 
 
+def test_what_is_posted_to_an_ending_thread_is_either_done_or_refused():
+    def post_from_elsewhere(hub, name):
+        [accepted[name]] = in_threads(1, lambda: post(hub, done.append, name), block=True)
+
+    def run():
+        def destroy(destroy_loop):
+            post_from_elsewhere(hub, "too late")
+            type(hub).destroy(hub, destroy_loop)
+
+        thread_of(hub := gevent.get_hub())
+        hub.destroy = destroy
+        post_from_elsewhere(hub, "in time")
+
+    accepted, done = {}, []
+    assert in_threads(1, run, block=True) == [None]
+    assert (accepted, done) == ({"in time": True, "too late": False}, ["in time"])
+
+
 def test_a_waiting_thread_is_woken_as_soon_as_it_is_served(new_pool):
     pool = new_pool(max_size=1, borrow_timeout=60)
     token = pool.borrow()
@@ -543,7 +562,6 @@ def test_a_connect_may_begin_before_the_thread_that_started_it_goes_on(new_pool,
         post(*args)
         time.sleep(0.1)
 
-    post = connects.post
     monkeypatch.setattr(connects, "post", post_and_dawdle)
     pool = new_pool(maker := MockMaker(), max_size=1, borrow_timeout=3)
     token = pool.borrow()
