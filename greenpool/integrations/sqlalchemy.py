@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
-from gevent.lock import RLock
+from gevent.monkey import get_original
 
 from greenpool.core.connection import Connection
 from greenpool.core.errors import ConnectError, PoolClosed, PoolError
@@ -23,7 +23,7 @@ from greenpool.core.options import Options, PoolOptions, check_count, check_seco
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
 from greenpool.forking import on_fork
-from greenpool.hubs import time_limit
+from greenpool.hubs import time_limit, wait_until
 from greenpool.integrations import needs
 from greenpool.integrations._databases import describe_place, driver_error, time_to_try_every_host
 from greenpool.makers.dbapi.connection import DBAPIConnection
@@ -220,12 +220,16 @@ class GreenPool(Pool):
         # SQLAlchemy holds a thread lock over the first connection's events. Unless that lock is
         # patched, a second greenlet that reached it would stop the hub for good.
         if not self._has_connected:
-            with self._gate:
+            gate = self._gate
+            wait_until(partial(gate.acquire, blocking=False), math.inf)
+            try:
                 if not self._has_connected:
                     with self._within_connect_timeout():
                         entry = self._new_entry()
                     self._has_connected = True
                     return entry
+            finally:
+                gate.release()
         return self._new_entry()
 
     def _new_entry(self) -> _Entry:
@@ -323,7 +327,8 @@ class GreenPool(Pool):
         return exc.TimeoutError if driver is None else driver.OperationalError
 
     def _new_gate(self) -> None:
-        self._gate = RLock()
+        # A gevent lock wakes its waiters through the hub that used it first, which may be at rest.
+        self._gate = get_original("_thread", "allocate_lock")()
 
     def _new_pool(self) -> URIPool[Any]:
         return URIPool(self._origin, self, **self._pool_options)

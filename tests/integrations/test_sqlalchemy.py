@@ -55,6 +55,37 @@ def test_pool_size_caps_a_crowd_on_a_cold_engine(driver, make_engine):
     assert (engine.pool.size(), engine.pool.checkedout(), engine.pool.overflow()) == (3, 0, 0)
 
 
+def test_threads_take_turns_at_the_first_connect_after_a_hub_that_now_rests():
+    source = """
+        import sqlite3, threading
+        import gevent
+        from greenpool.integrations.sqlalchemy import GreenPool
+
+        def connect():
+            if is_down:
+                raise OSError("down")
+            gevent.sleep(0.1)
+            return sqlite3.connect(":memory:", check_same_thread=False)
+
+        def use():
+            connection = pool.connect()
+            all_served.wait()
+            connection.close()
+
+        is_down, pool = True, GreenPool(connect, pool_options={"connect_timeout": 5})
+        try:
+            pool.connect()
+        except Exception:
+            is_down = False
+        pool.dispose()
+        all_served = threading.Barrier(3, lambda: print("served"), timeout=4)
+        threads = [threading.Thread(target=use) for _ in range(3)]
+        for step in (threading.Thread.start, threading.Thread.join):
+            list(map(step, threads))
+    """
+    assert run_python(source) == "served\n"
+
+
 @one_driver
 @pytest.mark.parametrize("pool_timeout", [0, 0.2])
 def test_max_overflow_adds_to_the_cap_and_pool_timeout_ends_the_wait(make_engine, pool_timeout):
