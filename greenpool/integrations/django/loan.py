@@ -9,6 +9,7 @@ from typing import Any
 import gevent
 
 from greenpool.core.uri_pool import URIPool
+from greenpool.hubs import call_soon
 from greenpool.threads import thread_of
 
 #: Seconds between looks at a greenlet that cannot announce its end.
@@ -28,9 +29,10 @@ class GreenletLoan:
             self._holder.rawlink(self._look)
             self._stop = partial(self._holder.unlink, self._look)
         elif self._holder.parent is not None:
-            timer = gevent.get_hub().loop.timer(_LOOK_EVERY, _LOOK_EVERY, ref=False)
+            hub = gevent.get_hub()
+            timer = hub.loop.timer(_LOOK_EVERY, _LOOK_EVERY, ref=False)
             timer.start(self._look)
-            self._stop = timer.close
+            self._stop = partial(call_soon, hub, timer.close)  # which only its own thread may do
         elif thread := thread_of(gevent.get_hub()):
             thread.users.add(self)
             self._stop = partial(thread.users.discard, self)
@@ -52,5 +54,5 @@ class GreenletLoan:
             self._pool.restore(self.token)
 
     def _look(self, _: object = None) -> None:
-        if self._holder.dead:
+        if self._stop is not None and self._holder.dead:
             self._on_end()
