@@ -109,6 +109,7 @@ class Urllib3Response(HTTPResponse):
         return type(file) is CountedFile and not (
             file.ended
             or "content-encoding" in self.headers._container
+            or self._decoder is not None
             or (self._fp_bytes_read and self._decoded_buffer)
         )
 

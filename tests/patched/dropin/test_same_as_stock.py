@@ -351,6 +351,17 @@ def test_a_replaced_read_is_obeyed(owner, monkeypatch):
         assert same(case) == b"OK"
 
 
+def test_a_body_is_still_decoded_after_its_encoding_header_is_removed():
+    def case():
+        response = pool_for(server).urlopen("GET", "/", preload_content=False)
+        nothing = response.read(0)
+        del response.headers["Content-Encoding"]
+        return nothing + response.read()
+
+    with Recorder(REPLIES["gzip"]) as server:
+        assert same(case) == gzip.decompress(ZIPPED)
+
+
 def test_a_replaced_stream_is_obeyed(monkeypatch):
     monkeypatch.setattr(urllib3.HTTPResponse, "stream", lambda self, *args, **named: [b"own"])
     with Recorder() as server:
