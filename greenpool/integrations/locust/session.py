@@ -115,8 +115,6 @@ class GreenpoolSession(Sender):
         return response  # type: ignore[no-any-return]
 
     def get(self, url: str, **options: Any) -> LocustResponse:
-        if len(options) == 1 and "name" in options:  # the usual call, and unpacking is not free
-            return self.request("GET", url, name=options["name"])
         return self.request("GET", url, **options)
 
     def head(self, url: str, **options: Any) -> LocustResponse:
