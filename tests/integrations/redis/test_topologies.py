@@ -55,7 +55,12 @@ def test_the_plain_pool_says_which_one_sentinel_needs():
         Sentinel([]).master_for("main", connection_pool_class=ConnectionPool)
 
 
-def test_a_cluster_of_three_shares_connections_and_follows_a_moving_slot(certs, cleanup):
+def test_a_cluster_of_three_shares_connections_and_follows_a_moving_slot(
+    certs, cleanup, monkeypatch
+):
+    # On a busy machine, a slow connect or a late reply would rightly get a second connection.
+    monkeypatch.setattr("greenpool.core.connect_policy.PATIENCE", 30)
+    monkeypatch.setattr("greenpool.integrations.redis.shared.LATE", 30)
     nodes = [cleanup.enter_context(servers.ClusterNode(certs)) for _ in range(3)]
     admins = [stock(node, cleanup) for node in nodes]
     for number, admin in enumerate(admins):

@@ -21,5 +21,5 @@ def test_the_outage_example_fails_while_silent_and_recovers(postgres, mariadb):
     for replay in gevent.joinall(replays):
         output = replay.get()
         assert re.search(r"^healed .*\d+ ok", output, re.M), output
-        assert re.search(r"OperationalError|ConnectTimeout", output), output
+        assert re.search(r"^silence .*\d+ (OperationalError|Connect\w+)", output, re.M), output
         assert "Service was back" in output
