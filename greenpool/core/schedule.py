@@ -75,6 +75,10 @@ class Schedule:
         for connection in idle:
             if not (connection.reports_death or (alone and self._watch(hub, connection))):
                 due = min(due, now + POLL_INTERVAL)
+        if self.watchers:
+            last_step = hub.loop.prepare(ref=False, priority=hub.loop.MINPRI)
+            self.watchers.append(last_step)
+            last_step.start(weakly(self._start_watching), self.watchers)
         self.next_round = due
         self.tick_by(hub, due, now)
 
@@ -121,8 +125,19 @@ class Schedule:
             return False
         self._watching_on = hub
         self.watchers.append(watcher)
-        watcher.start(weakly(self._stir))
         return True
+
+    def _start_watching(self, watchers: list[Any]) -> None:
+        """Runs as the loop's last step before it polls.
+
+        Until then the hub may come to rest, and another thread may close a connection. libev would
+        abort the process when it came to poll that descriptor.
+        """
+        with lock:
+            watchers.pop().close()
+            if watchers is self.watchers:
+                for watcher in watchers:
+                    watcher.start(weakly(self._stir))
 
 
 def _close_all(watchers: list[Any]) -> None:

@@ -609,3 +609,41 @@ def test_a_hub_outlives_the_greenlet_that_made_it(new_pool):
     pool = new_pool()
     fill(pool, 1)
     assert in_threads(1, run) == [True]
+
+
+CLOSED_WHILE_WATCHED = """
+    import socket, sys, threading
+    import gevent
+    from greenpool import URIPool
+    from greenpool.testing import MockConnection, MockMaker
+
+    ours, theirs = socket.socketpair()
+
+    class Watchable(MockConnection):
+        reports_death = False
+        fileno, close = ours.fileno, ours.close
+
+    def close_when_told():
+        gevent.sleep(0)  # so that its hub does not take the descriptor's number afterwards
+        told.wait()
+        pool.close()
+
+    told = threading.Event()
+    (thread := threading.Thread(target=close_when_told, daemon=True)).start()
+    pool = URIPool("mock://a", MockMaker(Watchable))
+    pool.warm()
+    pool.resize(2)  # a round with no borrow, after which the pool is dormant
+    assert pool._coordinator.schedule.watchers
+    gevent.sleep(float(sys.argv[1]))
+    told.set()
+    thread.join()
+    assert ours.fileno() == -1
+    gevent.sleep(0.001)
+"""
+
+
+@pytest.mark.parametrize("running_for", ["0", "0.001"])
+def test_a_thread_can_close_a_connection_that_a_resting_hub_watches(running_for, monkeypatch):
+    """libev aborts if it is asked to watch a descriptor that has been closed."""
+    monkeypatch.setenv("GEVENT_LOOP", "libev-cext")
+    run_python(CLOSED_WHILE_WATCHED, running_for)
