@@ -61,6 +61,8 @@ class Thread:
         hub, self._ident = self.hub, None
         if hub.loop is None:  # gevent's own workers destroy theirs, and leave nothing to wait for
             self.greenlets.clear()
+            self.hub = gevent.get_hub()  # on which the users can still wind up
+            _threads[self.hub] = _threads.pop(hub)
         else:
             set_hub(hub)
         try:

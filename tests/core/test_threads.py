@@ -19,6 +19,7 @@ from greenpool import (
 )
 from greenpool.core import connects
 from greenpool.hubs import has_ended, post
+from greenpool.hubs import spawn as spawn_in_background
 from greenpool.testing import MockConnection, MockMaker
 from greenpool.threads import thread_of
 from tests.core.support import (
@@ -326,6 +327,21 @@ def test_what_is_posted_to_an_ending_thread_is_either_done_or_refused():
     accepted, done = {}, []
     assert in_threads(1, run, block=True) == [None]
     assert (accepted, done) == ({"in time": True, "too late": False}, ["in time"])
+
+
+def test_a_thread_that_destroyed_its_own_hub_is_still_wound_up():
+    class User:
+        def leave_hub(self, hub, *, for_good):
+            if not for_good:
+                spawn_in_background(done.append, True)
+
+    def run():
+        thread_of(gevent.get_hub()).users.add(user)
+        gevent.get_hub().destroy(destroy_loop=True)
+
+    user, done = User(), []
+    assert in_threads(1, run, block=True) == [None]
+    assert done == [True]
 
 
 def test_a_waiting_thread_is_woken_as_soon_as_it_is_served(new_pool):
