@@ -32,7 +32,7 @@ class Closer(Generic[RawT]):
     ) -> None:
         #: Loans to end, each with a function that ends it properly, or ``None`` if its token was
         #: dropped. A finalizer may append to this, in the middle of anything.
-        self.strays: list[tuple[ref[Loan], Callable[[], object] | None]] = []
+        self.loans_to_end: list[tuple[ref[Loan], Callable[[], object] | None]] = []
         #: For each hub, how many greenlets have been asked to ``_tidy`` there and have yet to run.
         self._tidiers: dict[object, int] = {}
         self._options = options
@@ -65,26 +65,25 @@ class Closer(Generic[RawT]):
 
     def put_off(self, watch: ref[Loan], end: Callable[[], object] | None) -> None:
         """Take a loan that cannot be ended here. A finalizer may call it, so it only takes note."""
-        self.strays.append((watch, end))
+        self.loans_to_end.append((watch, end))
         with lock:
             self._schedule.tick_soon(list(self._dispatcher.queue.hubs)[:1] or self._schedule.alarms)
 
     def reclaim(self, watch: ref[Loan], now: float) -> None:
         """Free a dropped token's slot, but close nothing: its raw object may still be in use."""
-        dispatcher = self._dispatcher
-        if (state := dispatcher.write_off(watch, now)) is None:
+        if (state := self._dispatcher.write_off(watch, now)) is None:
             return
-        reporter = dispatcher.reporter
+        reporter = self._dispatcher.reporter
         reporter.emit("reclaimed", 0.0)
         reporter.warn("a token was dropped without being restored; its slot was reclaimed")
         if not state.multiplexed and self.claim(state, now, to_close=False):
-            dispatcher.slots.release(state)
+            self._dispatcher.slots.release(state)
         self._on_change(now)
 
     def tidy_one(self) -> bool:
-        """End one stray loan, or close one retired connection. False: there is none. May yield."""
+        """End one loan, or close one retired connection. False: there is none. May yield."""
         with lock:
-            watch, end = self.strays.pop(0) if self.strays else (None, None)
+            watch, end = self.loans_to_end.pop(0) if self.loans_to_end else (None, None)
             state = None if watch else next(reversed(self._dispatcher.inventory.retired), None)
             if state is not None:
                 self.claim(state, monotonic())
@@ -99,7 +98,7 @@ class Closer(Generic[RawT]):
     def call_tidiers(self) -> None:
         """Each piece of work gets a greenlet, but goes to whichever runs first on any thread."""
         hub = self._dispatcher.queue.running_hub or get_hub()
-        work = len(self._dispatcher.inventory.retired) + len(self.strays)
+        work = len(self._dispatcher.inventory.retired) + len(self.loans_to_end)
         for _ in range(work - self._tidiers.get(hub, 0)):
             self._tidiers[hub] = self._tidiers.get(hub, 0) + 1
             spawn(self._tidy) if hub is get_hub() else post(hub, spawn, self._tidy)
@@ -119,7 +118,7 @@ class Closer(Generic[RawT]):
         self._tidiers.pop(hub, None)
 
     def inherit(self) -> None:
-        self.strays.clear()
+        self.loans_to_end.clear()
 
     def _tidy(self) -> None:
         with lock:

@@ -19,7 +19,7 @@ from greenpool.core.dispatcher import Dispatcher
 from greenpool.core.errors import ConnectError, ConnectTimeout
 from greenpool.core.options import Options
 from greenpool.core.reporter import connect_log
-from greenpool.core.state import ConnectionState
+from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.waiters import Waiter
 from greenpool.hubs import lock, log_soon, spawn
 from greenpool.threads import ThreadEnded
@@ -35,7 +35,7 @@ class Requester(Protocol):
 
     def settle(self, now: float) -> None: ...
 
-    def outlook(self) -> str: ...
+    def summary(self) -> str: ...
 
 
 class Connector(Generic[RawT]):
@@ -116,6 +116,11 @@ class Connector(Generic[RawT]):
             self._end(attempt)
             self.policy.pause_after(now)
 
+    def retire_all(self, reason: Reason) -> None:
+        """Have whatever is connecting now retired when it arrives."""
+        for attempt in self.policy.attempts:
+            attempt.unwanted = reason
+
     def inherit(self, now: float) -> None:
         self._inherited = True
         for attempt in list(self.running):
@@ -157,7 +162,7 @@ class Connector(Generic[RawT]):
                     self._succeed(requester, attempt, connection, capacity)
                 else:
                     reporter = self._dispatcher.reporter
-                    spawn(hooks.unattended, reporter, self._sweep, connection, attempt)
+                    spawn(hooks.unattended, reporter, self._close_late, connection, attempt)
 
     def _succeed(
         self, requester: Requester, attempt: Attempt, connection: Connection[RawT], capacity: int
@@ -190,10 +195,10 @@ class Connector(Generic[RawT]):
         level = logging.DEBUG if policy.failures else logging.WARNING
         log_soon(connect_log, level, "%s: could not connect: %s", reporter.label, text)
         policy.note_failure(attempt, now, timed_out=error is None)
-        hushed = isinstance(error, hooks.DeadOnArrival) and policy.failures < DEAD_ARRIVALS
-        if not policy.load_test and (hushed or not policy.is_last_of_its_wave(attempt)):
+        unreported = isinstance(error, hooks.DeadOnArrival) and policy.failures < DEAD_ARRIVALS
+        if not policy.load_test and (unreported or not policy.is_last_of_its_wave(attempt)):
             return
-        kind, outlook = ConnectTimeout if error is None else ConnectError, requester.outlook()
+        kind, summary = ConnectTimeout if error is None else ConnectError, requester.summary()
 
         def error_for(waiter: Waiter, quiet_for: float) -> ConnectError | None:
             if error is None and waiter.connect_timeout > attempt.limit:
@@ -203,7 +208,7 @@ class Connector(Generic[RawT]):
                 waiter.connect_timeout = max(waiter.connect_timeout, self._options.connect_timeout)
                 return None
             waited = now - waiter.since
-            failure = kind(f"{reporter.label}: could not connect after {waited:.3f} s {outlook}")
+            failure = kind(f"{reporter.label}: could not connect after {waited:.3f} s {summary}")
             failure.__cause__ = error
             return failure
 
@@ -224,7 +229,7 @@ class Connector(Generic[RawT]):
         if attempt.waiter is not None:
             self._dispatcher.queue.connect_ended(attempt.waiter)
 
-    def _sweep(self, connection: Connection[RawT], attempt: Attempt) -> None:
+    def _close_late(self, connection: Connection[RawT], attempt: Attempt) -> None:
         try:
             self._close(connection, "late")
         finally:

@@ -69,11 +69,11 @@ class Coordinator(Generic[RawT]):
         #: This is a child's copy of its parent's pool, and must do nothing more.
         self.inherited = False
         #: Someone is waiting, or the pool is over its cap, so the end of a loan is an event.
-        self.pressed = False
+        self.contended = False
         #: A listener, ``hold_warning`` or a balancer must hear of each loan.
-        self.followed = bool(options.listener or options.hold_warning < math.inf)
+        self.reports_loans = bool(options.listener or options.hold_warning < math.inf)
         #: Callers of ``warm`` who are waiting. What each is granted will be a spare after all.
-        self.warmers = 0
+        self._warmers = 0
         tick = weakly(self._tick)
         self.reporter = reporter = Reporter(uri, origin, options, self, totals)
         self.routing: Routing[ConnectionState[RawT]] = Routing(reporter, options.load_test, tick)
@@ -113,7 +113,7 @@ class Coordinator(Generic[RawT]):
         with lock:
             return add_up(self.reporter.counters, self.figures())
 
-    def outlook(self) -> str:
+    def summary(self) -> str:
         """Return what an error should say about the pool: its counts, and the likely causes."""
         with lock:
             causes = describe.likely_causes(self.loans.oldest(), self.reporter.last_connect_error)
@@ -150,24 +150,27 @@ class Coordinator(Generic[RawT]):
             due = min(due, now + RECONSIDER)
         if due < math.inf:
             self.schedule.tick_by(queue.running_hub or get_hub(), due, now)
-        if inventory.retired or self.closer.strays:
+        if inventory.retired or self.closer.loans_to_end:
             self.closer.call_tidiers()
-        self.pressed = queue.count > 0 or slots.free < 0
+        self.contended = queue.count > 0 or slots.free < 0
         if self.routing.balancer is not None:
-            self.followed = True
+            self.reports_loans = True
 
     def adopt(self, state: ConnectionState[RawT], seconds: float, now: float) -> None:
         """Take in a new connection, which took ``seconds`` to make."""
-        state.connection._on_change = partial(_note_change, ref(self), ref(state))
-        self.inventory.add(state)
+        self.inventory.add(state, partial(_note_change, ref(self), ref(state)))
         if not state.connection.deferred:
             self.reporter.connected(state, seconds)
             descriptors.note_connect(self.closer, descriptor_of(state.connection))
 
+    def count_warmers(self, change: int) -> None:
+        with lock:
+            self._warmers += change
+
     def _spares_wanted(self) -> int:
         if not self.options.min_idle or get_hub() not in self.schedule.alarms:
             return 0
-        ready = len(self.inventory.idle) + len(self.inventory.pinging) + self.warmers
+        ready = len(self.inventory.idle) + len(self.inventory.pinging) + self._warmers
         return max(self.options.min_idle - ready, 0)
 
     def _connects_may_stall(self) -> bool:
@@ -349,8 +352,7 @@ class Coordinator(Generic[RawT]):
     def retire_all(self, reason: Reason) -> None:
         """Stop lending all that is open or connecting."""
         with lock:
-            for attempt in self.connector.policy.attempts:
-                attempt.unwanted = reason
+            self.connector.retire_all(reason)
             self.inventory.retire_all(reason, monotonic())
             for waiter in list(self.queue) if self.closed else ():
                 error = PoolClosed(f"{self.reporter.label}: the pool was closed")
@@ -365,8 +367,14 @@ class Coordinator(Generic[RawT]):
     def close(self, reason: Reason) -> None:
         with lock:
             self.closed = True
-            self.schedule.awake_on = None
+            self.schedule.require_wake()
         self.retire_all(reason)
+
+    def abandon(self) -> bool:
+        """Note that the ``URIPool`` is being finalized. True: ``close`` must follow."""
+        self.reporter.count_borrows()
+        was_open, self.closed = not self.closed, True
+        return was_open and bool(self.inventory.open or self.connector.policy.attempts)
 
     def _follow_change(self) -> None:
         with lock:
@@ -408,6 +416,13 @@ class Coordinator(Generic[RawT]):
         self.closer.forget_hub(hub)
         self.reporter.forget_hub(hub)
 
+    def for_child(self) -> Coordinator[RawT]:
+        """Return an empty one with the same settings, for a forked child."""
+        options = self.options._replace(max_size=self.max_size)
+        new = Coordinator(self.uri, self.origin, self.maker, options, self.totals, self.on_activity)
+        new.closed = self.closed
+        return new
+
     def inherit(self) -> None:
         """In a forked child: let go of everything, without a word to any server."""
         self.inherited = self.closed = True
@@ -416,11 +431,9 @@ class Coordinator(Generic[RawT]):
             if isinstance(holder, ConnectionState):
                 sever(descriptor_of(holder.connection))
         states = self.inventory.clear(now := monotonic())
-        self.dispatcher.granted.clear()
         self.closer.inherit()
         self.connector.inherit(now)
-        for waiter in list(self.queue):
-            self.dispatcher.answer(waiter, None)  # it starts again, in the child's own pool
+        self.dispatcher.inherit()
         # Until gevent has reset it, the event loop is still the parent's.
         hub = get_hub()
         hub.loop.run_callback(self.schedule.leave, hub)

@@ -134,6 +134,12 @@ class Dispatcher(Generic[RawT]):
             if error is not None:
                 self.answer(waiter, error)
 
+    def inherit(self) -> None:
+        """In a forked child: have each waiter start again, in the child's own pool."""
+        self.granted.clear()
+        for waiter in list(self.queue):
+            self.answer(waiter, None)
+
     def _grant(self, waiter: Waiter, now: float) -> bool:
         is_particular = waiter.fresh or waiter.avoid or waiter.own_connect_until > now
         wanted = partial(waiter.accepts, now=now) if is_particular else None

@@ -61,7 +61,8 @@ class Inventory(Generic[RawT]):
         self._warn = warn
         self._on_drop = on_drop
 
-    def add(self, state: ConnectionState[RawT]) -> None:
+    def add(self, state: ConnectionState[RawT], on_change: Callable[[], None]) -> None:
+        state.connection._on_change = on_change
         self.open[state] = None
         self.idle.append(state)
 

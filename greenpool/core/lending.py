@@ -10,7 +10,7 @@ from typing import Any, Generic
 
 from gevent import get_hub, getcurrent
 
-from greenpool.core import hooks, strays
+from greenpool.core import hooks, takeover
 from greenpool.core.collector import collecting, has_cut_in
 from greenpool.core.connection import RawT, descriptor_of
 from greenpool.core.coordinator import Coordinator
@@ -103,7 +103,7 @@ class Lending(Generic[RawT]):
             raise PoolError(f"{pool.reporter.label}: the connection's lend() failed") from error
         loan.in_hook = False
         pool.reporter.borrows += 1
-        if pool.followed:
+        if pool.reports_loans:
             _report_borrow(pool, loan, state)
         token: Token[RawT] = Token()
         token._pool = self
@@ -131,13 +131,13 @@ class Lending(Generic[RawT]):
             error = None
         token._loan = token._handling = None
         # A cleared reference means that the collector is finalizing the token's owner, at some
-        # arbitrary point in the program. The loan is among the strays already.
+        # arbitrary point in the program. The closer has been told of the loan already.
         watch = loan.watch
         if watch() is None:
             return
         pool = self._coordinator
         unusual = collecting or _holds_lock() or loan.holder is not getcurrent()
-        if unusual and not strays.take_over(pool, token, loan, error):
+        if unusual and not takeover.take_over(pool, token, loan, error):
             return
         state = token._state
         began = loan.since
@@ -145,7 +145,7 @@ class Lending(Generic[RawT]):
         loan.in_hook = True
         reason: Reason | None = _INTERRUPTED
         try:
-            if pool.followed:
+            if pool.reports_loans:
                 _report_restore(pool, token, loan, now - began, error)
             if state.connection.reset(token._raw, error):
                 reason = None
@@ -161,7 +161,7 @@ class Lending(Generic[RawT]):
                 _lock.acquire()
                 if loan.state is None:  # it was written off, or the process has forked
                     must_close = False
-                elif reason or state.reason or pool.pressed or now >= state.expires_at:
+                elif reason or state.reason or pool.contended or now >= state.expires_at:
                     must_close = pool.end_loan(loan, now - began, error, reason)
                 else:
                     pool.inventory.release(state, loan, now, True)
@@ -192,7 +192,7 @@ class Lending(Generic[RawT]):
         """Have ``discard`` done in the background. Never yields, so a finalizer may call it."""
         loan, token._loan = token._loan, None
         if loan is not None:
-            strays.put_off(self._coordinator, token, loan, discard=True)
+            takeover.put_off(self._coordinator, token, loan, discard=True)
 
     def _connected(self, token: Token[Any], seconds: float, error: Exception | None) -> bool:
         """Take a borrower's word on a ``deferred`` connection."""

@@ -45,13 +45,7 @@ class ConnectionPool(PoolGroup[RawT]):
         avoid: str | None = None,
     ) -> Token[RawT]:
         """Borrow a connection to ``uri``'s origin. Yields only if none is ready."""
-        return self.pool_for(uri).borrow(
-            timeout=timeout,
-            connect_timeout=connect_timeout,
-            deadline=deadline,
-            fresh=fresh,
-            avoid=avoid,
-        )
+        return self.pool_for(uri).borrow(timeout, connect_timeout, deadline, fresh, avoid)
 
     def restore(self, token: Token[RawT] | None, error: BaseException | None = IN_FLIGHT) -> None:
         """End a loan, as :meth:`URIPool.restore` does. May yield."""

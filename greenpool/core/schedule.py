@@ -56,6 +56,10 @@ class Schedule:
         self.awake_on = hub
         self.stay_awake(now)
 
+    def require_wake(self) -> None:
+        """Have the next borrow, on any hub, go through ``wake``."""
+        self.awake_on = None
+
     def stay_awake(self, now: float) -> None:
         self.stop_watching()
         self.next_round = min(self.next_round, now + self.period)
@@ -69,7 +73,7 @@ class Schedule:
             alarm.cancel()
 
     def go_dormant(self, idle: Iterable[Connection[Any]], due: float, now: float) -> None:
-        hub = get_hub()
+        hub: Any = get_hub()
         self.awake_on = None
         alone = self.alarms.keys() == {hub}  # or another thread could take what is watched
         for connection in idle:
@@ -111,7 +115,7 @@ class Schedule:
             else:
                 post(self._watching_on, _close_all, watchers)
 
-    def _stir(self) -> None:
+    def _on_readable(self) -> None:
         with lock:
             self.stay_awake(monotonic())
 
@@ -137,7 +141,7 @@ class Schedule:
             watchers.pop().close()
             if watchers is self.watchers:
                 for watcher in watchers:
-                    watcher.start(weakly(self._stir))
+                    watcher.start(weakly(self._on_readable))
 
 
 def _close_all(watchers: list[Any]) -> None:

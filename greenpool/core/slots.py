@@ -34,12 +34,10 @@ class Slots:
         self.free = size - len(self._holders)
         self._semaphore = Semaphore(int(min(max(self.free, 0), _SEMAPHORE_LIMIT)))
 
-    def take(self, holder: Holder) -> bool:
-        taken = bool(self._semaphore.acquire(blocking=False))
-        if taken:
+    def take(self, holder: Holder) -> None:
+        if self._semaphore.acquire(blocking=False):
             self._holders[holder] = None
             self.free -= 1
-        return taken
 
     def transfer(self, holder: Holder, heir: Holder) -> None:
         self._holders[heir] = self._holders.pop(holder)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Generic
 from gevent import get_hub, getcurrent
 
 from greenpool.balancing.endpoint import EndpointHealth
+from greenpool.core.collected import collected
 from greenpool.core.collector import collecting
 from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.errors import InvalidToken
 from greenpool.core.lending import Lending
 from greenpool.core.options import Options, PoolOptions, check_seconds
-from greenpool.core.orphans import orphans
 from greenpool.core.state import Reason
 from greenpool.core.stats import Stats
 from greenpool.core.token import Token
@@ -60,11 +60,11 @@ class URIPool(Lending[RawT]):
         with lock:
             pool.wake(waiter.hub, waiter.since)
         if not pool.inventory.open:
-            pool.warmers += 1
+            pool.count_warmers(1)
             try:
                 loan = wait(pool, waiter)
             finally:
-                pool.warmers -= 1
+                pool.count_warmers(-1)
             if loan is not None:
                 pool.undo_loan(loan, None)
         with lock:
@@ -133,20 +133,12 @@ class URIPool(Lending[RawT]):
 
     def __del__(self) -> None:
         # A finalizer may run anywhere, so the closing is left to a hub.
-        if pool := getattr(self, "_coordinator", None):
-            pool.reporter.count_borrows()
-            was_open, pool.closed = not pool.closed, True
-            if was_open and (pool.inventory.open or pool.connector.policy.attempts):
-                orphans.add(pool)
+        if (pool := getattr(self, "_coordinator", None)) and pool.abandon():
+            collected.add(pool)
 
     def _start_afresh(self) -> None:
         """In a forked child: leave the parent's connections to the parent."""
-        old = self._coordinator
-        options = old.options._replace(max_size=old.max_size)
-        self._coordinator = Coordinator(
-            old.uri, old.origin, old.maker, options, old.totals, old.on_activity
-        )
-        self._coordinator.closed = old.closed
+        old, self._coordinator = self._coordinator, self._coordinator.for_child()
         old.inherit()
         collecting.clear()  # a thread that was collecting is not here to finish
 
@@ -170,9 +162,7 @@ class Lease(Generic[RawT]):
         self._token: Token[RawT] | None = None
 
     def __enter__(self) -> RawT:
-        token = self._pool.borrow(
-            timeout=self._timeout, connect_timeout=self._connect_timeout, deadline=self._deadline
-        )
+        token = self._pool.borrow(self._timeout, self._connect_timeout, self._deadline)
         if self._token is not None:
             self._pool.restore(token)
             raise InvalidToken("this block is entered already: call connection() for each loan")

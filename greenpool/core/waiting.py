@@ -7,9 +7,9 @@ from typing import Any
 
 from gevent.hub import Waiter as Wakeup
 
+from greenpool.core.collected import collected
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.errors import BorrowTimeout, PoolFull
-from greenpool.core.orphans import orphans
 from greenpool.core.token import Loan
 from greenpool.core.waiters import Waiter
 from greenpool.hubs import for_timer, lock
@@ -17,8 +17,8 @@ from greenpool.hubs import for_timer, lock
 
 def wait(pool: Coordinator[Any], waiter: Waiter) -> Loan | None:
     """Yield until a loan is made to the caller. ``None``: try again."""
-    if orphans.pools:
-        orphans.close()
+    if collected.pools:
+        collected.close()
     if waiter.ticket and monotonic() >= waiter.until:
         raise _time_out(pool, waiter)
     timer = None
@@ -70,7 +70,7 @@ def _refuse_if_full(pool: Coordinator[Any]) -> None:
     spare += len(pool.inventory.idle) + len(pool.inventory.retired)
     if pool.queue.count - (spare and spare * policy.capacity) >= limit:
         pool.reporter.emit("rejected", 0.0)
-        raise PoolFull(f"{pool.reporter.label}: full, with max_waiters={limit} {pool.outlook()}")
+        raise PoolFull(f"{pool.reporter.label}: full, with max_waiters={limit} {pool.summary()}")
 
 
 def _withdraw(pool: Coordinator[Any], waiter: Waiter) -> None:
@@ -84,4 +84,4 @@ def _time_out(pool: Coordinator[Any], waiter: Waiter) -> BorrowTimeout:
     pool.reporter.emit("timed_out", waited)
     pool.loans.search(monotonic(), (), about_to_fail=True)
     label = pool.reporter.label
-    return BorrowTimeout(f"{label}: no connection after {waited:.3f} s {pool.outlook()}")
+    return BorrowTimeout(f"{label}: no connection after {waited:.3f} s {pool.summary()}")

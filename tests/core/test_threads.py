@@ -337,6 +337,7 @@ def test_a_thread_that_destroyed_its_own_hub_is_still_wound_up():
 
     def run():
         thread_of(gevent.get_hub()).users.add(user)
+        gevent.sleep(0.001)
         gevent.get_hub().destroy(destroy_loop=True)
 
     user, done = User(), []

@@ -10,7 +10,7 @@ from greenpool.forking import on_fork
 from greenpool.hubs import post
 
 
-class Orphans:
+class Collected:
     """Holds each for one of its own hubs to close, or failing that for whichever comes next."""
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class Orphans:
 
     def add(self, coordinator: Coordinator[Any]) -> None:
         """Called by a finalizer, so on any thread and in the middle of anything."""
-        on_fork(self, Orphans._inherit)  # not at import, which starts nothing
+        on_fork(self, Collected._inherit)  # not at import, which starts nothing
         self.pools.append(coordinator)
         for hub in list(coordinator.schedule.alarms):
             post(hub, self.close)
@@ -33,4 +33,4 @@ class Orphans:
             self.pools.pop().inherit()
 
 
-orphans = Orphans()
+collected = Collected()
