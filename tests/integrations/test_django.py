@@ -81,11 +81,13 @@ def test_unpatched_commands_and_threads_work_but_greenlets_cannot_share(driver):
         gc.disable()
         for _ in range(5):  # more than the pool's size
             in_a_thread(lambda: print(count(), end=""))
+        for _ in range(4):
+            in_a_thread(lambda: (print(count(), end=""), gevent.get_hub().destroy()))
         print("", connection.uri_pool.stats().reclaimed)
     """
     driver.admin("CREATE DATABASE site")
     output = run_python(source, driver.name, driver.server.port, driver.session_sql)
-    assert output == "refused\n0 0\n1\nrefused\n00000 0\n"
+    assert output == "refused\n0 0\n1\nrefused\n000000000 0\n"
 
 
 @only("pymysql")
