@@ -78,11 +78,16 @@ def test_unpatched_commands_and_threads_work_but_greenlets_cannot_share(driver):
         wrapper.close()
         print(sessions[-1])
 
+        def count_and_destroy_the_hub():
+            print(count(), end="")
+            gevent.sleep(0.001)  # a quick query may not have started the hub
+            gevent.get_hub().destroy()
+
         gc.disable()
         for _ in range(5):  # more than the pool's size
             in_a_thread(lambda: print(count(), end=""))
         for _ in range(4):
-            in_a_thread(lambda: (print(count(), end=""), gevent.get_hub().destroy()))
+            in_a_thread(count_and_destroy_the_hub)
         print("", connection.uri_pool.stats().reclaimed)
     """
     driver.admin("CREATE DATABASE site")
