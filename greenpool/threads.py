@@ -78,13 +78,19 @@ class Thread:
                 gevent.sleep(0)
             self._wait(TIME_TO_DIE)
         finally:
-            del _threads[self.hub]
             close_inbox(hub)
-            hub, self.hub = gevent.get_hub(), None
+            self._destroy(gevent.get_hub())
+
+    def _destroy(self, hub: Any) -> None:
+        """The loop finishes its turn first, and a greenlet that runs then must find this record."""
+        try:
             close_inbox(hub)
             hub.destroy(destroy_loop=True)
             if not hub.dead:  # it is left in the middle of a call, and so would never be freed
                 hub.throw()
+        finally:
+            del _threads[self.hub]
+            self.hub = None
 
     def _wait(self, seconds: float) -> None:
         deadline = monotonic() + seconds

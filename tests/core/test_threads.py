@@ -664,3 +664,37 @@ def test_a_thread_can_close_a_connection_that_a_resting_hub_watches(running_for,
     """libev aborts if it is asked to watch a descriptor that has been closed."""
     monkeypatch.setenv("GEVENT_LOOP", "libev-cext")
     run_python(CLOSED_WHILE_WATCHED, running_for)
+
+
+DUE_AS_THE_THREAD_ENDS = """
+    import threading, time
+    import gevent
+    from greenpool import URIPool
+    from greenpool.testing import MockMaker
+
+    def late():
+        gevent.sleep(0.02)
+        asked.append(True)
+        with pool.connection():
+            gevent.sleep(60)
+
+    def run():
+        pool.restore(pool.borrow())
+        gevent.sleep(0.001)
+        gevent.spawn(late)
+        gevent.spawn(time.sleep, 0.05)  # after which both timers are due in one turn of the loop
+        gevent.sleep(0.001)
+
+    pool, asked = URIPool("mock://a", MockMaker()), []
+    pool.warm()
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    thread.join(5)
+    assert asked and not thread.is_alive()
+    assert (pool.stats().borrowed, pool.stats().waiting) == (0, 0)
+"""
+
+
+@pytest.mark.parametrize("loop", ["libev-cext", "libuv"])
+def test_a_greenlet_that_runs_while_its_hub_is_destroyed_gets_no_loan(loop, monkeypatch):
+    monkeypatch.setenv("GEVENT_LOOP", loop)
+    run_python(DUE_AS_THE_THREAD_ENDS)
