@@ -10,6 +10,7 @@ from jh2 import events
 from jh2.errors import ErrorCodes
 
 from greenpool.hubs import FOREVER
+from greenpool.threads import thread_of
 from greenpool.wire.channel import Channel
 from greenpool.wire.errors import BadReply, NoReply, TooLarge, Unprocessed
 from greenpool.wire.http2.fields import Pair
@@ -63,6 +64,8 @@ class Session:
         self._failure: Exception | None = None
         self._greeting = b""
         self._await_settings()
+        if thread := thread_of(self.hub):
+            thread.users.add(self)
 
     # What a stream asks of it.
 
@@ -142,6 +145,11 @@ class Session:
         self._probe.stop()
         while self._streams:
             self._streams.popitem()[1].error = BadReply("the connection's thread has ended")
+
+    def leave_hub(self, hub: Any, *, for_good: bool) -> None:
+        """A hub that was destroyed before its thread ended never got to a close that was posted."""
+        if for_good and not self.ended:
+            self.close_without_hub()
 
     # Receiving.
 
