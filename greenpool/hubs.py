@@ -12,8 +12,6 @@ from weakref import ref
 import gevent
 
 from greenpool.inbox import inbox_of
-from greenpool.locking import lock as lock
-from greenpool.locking import native_lock as native_lock
 from greenpool.threads import main_greenlet, native_ident, thread_of
 
 #: Stands in for ``math.inf`` where an event loop needs a number: about three years.

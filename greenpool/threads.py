@@ -85,6 +85,9 @@ class Thread:
         """The loop finishes its turn first, and a greenlet that runs then must find this record."""
         try:
             close_inbox(hub)
+            # libuv's loop would first run for as long as any greenlet had something to wait for.
+            for watcher in list(getattr(hub.loop, "_keepaliveset", ())):
+                watcher.ref = False
             hub.destroy(destroy_loop=True)
             if not hub.dead:  # it is left in the middle of a call, and so would never be freed
                 hub.throw()

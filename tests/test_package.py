@@ -11,7 +11,7 @@ PACKAGE = ROOT / "greenpool"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 #: Tools for gevent, which lie under every layer.
-PLUMBING = {"forking", "hubs", "threads"}
+PLUMBING = {"forking", "hubs", "locking", "threads"}
 #: Each part, and the parts below it.
 MAY_IMPORT = {
     "forking": set(),

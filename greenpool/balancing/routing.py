@@ -22,7 +22,8 @@ from greenpool.balancing.endpoint import ConnectionT, Endpoint, EndpointHealth, 
 from greenpool.balancing.membership import Answer, Target
 from greenpool.balancing.roster import Roster
 from greenpool.forking import own_random
-from greenpool.hubs import lock, spawn, time_limit, wait_until
+from greenpool.hubs import spawn, time_limit, wait_until
+from greenpool.locking import lock
 
 #: Seconds for which a caller relies on a connect before another endpoint is tried beside it, and
 #: for which a connect waits for a new list when it has a recent one.

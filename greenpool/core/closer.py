@@ -17,7 +17,8 @@ from greenpool.core.options import Options
 from greenpool.core.schedule import Schedule
 from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.token import Loan
-from greenpool.hubs import lock, post, spawn
+from greenpool.hubs import post, spawn
+from greenpool.locking import lock
 
 
 class Closer(Generic[RawT]):

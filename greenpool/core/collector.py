@@ -11,7 +11,7 @@ from itertools import islice
 from time import monotonic
 from types import FrameType, FunctionType, ModuleType, TracebackType
 
-from greenpool.hubs import lock
+from greenpool.locking import lock
 from greenpool.threads import native_ident
 
 #: How many objects ``is_kept_elsewhere`` looks into.

@@ -21,7 +21,8 @@ from greenpool.core.options import Options
 from greenpool.core.reporter import connect_log
 from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.waiters import Waiter
-from greenpool.hubs import lock, log_soon, spawn
+from greenpool.hubs import log_soon, spawn
+from greenpool.locking import lock
 from greenpool.threads import ThreadEnded
 
 #: Dead connections are skipped in silence, unless this many connects in a row gave nothing.

@@ -31,7 +31,8 @@ from greenpool.core.stats import Figures, Stats, add_up
 from greenpool.core.token import Loan
 from greenpool.core.waiters import WaitQueue
 from greenpool.forking import sever
-from greenpool.hubs import has_ended, lock, post, spawn, weakly
+from greenpool.hubs import has_ended, post, spawn, weakly
+from greenpool.locking import lock
 from greenpool.threads import Thread, ThreadEnded, thread_of
 
 #: A hub that is this late with a timeout of its own has stopped running.

@@ -15,7 +15,7 @@ from gevent.monkey import get_original
 
 from greenpool.core.connection import descriptor_of
 from greenpool.core.state import ConnectionState
-from greenpool.hubs import lock
+from greenpool.locking import lock
 
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE)
 #: gevent's own leaves the closing to the hub, which may never run again.

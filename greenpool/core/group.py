@@ -14,7 +14,8 @@ from greenpool.core.options import Options, PoolOptions, check_seconds
 from greenpool.core.stats import Figures, Stats, add_up
 from greenpool.core.uri_pool import URIPool, close_all
 from greenpool.forking import on_fork
-from greenpool.hubs import lock, weakly
+from greenpool.hubs import weakly
+from greenpool.locking import lock
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

@@ -22,7 +22,7 @@ from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.token import Loan, Token
 from greenpool.core.waiters import Waiter
 from greenpool.core.waiting import wait
-from greenpool.hubs import lock
+from greenpool.locking import lock
 
 #: Stands for the exception that the caller of ``restore`` is handling, if there is one.
 IN_FLIGHT = BaseException("the exception in flight")

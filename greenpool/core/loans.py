@@ -17,7 +17,8 @@ from greenpool.core.options import Options
 from greenpool.core.reporter import Reporter
 from greenpool.core.state import ConnectionState
 from greenpool.core.token import Loan
-from greenpool.hubs import call_soon, lock
+from greenpool.hubs import call_soon
+from greenpool.locking import lock
 
 current_error: Callable[[], BaseException | None]
 if sys.version_info >= (3, 11):

@@ -15,7 +15,8 @@ from greenpool.core.options import Options
 from greenpool.core.redact import describe_error, printable, redact
 from greenpool.core.state import ConnectionState
 from greenpool.core.stats import Figures
-from greenpool.hubs import lock, log_soon, spawn
+from greenpool.hubs import log_soon, spawn
+from greenpool.locking import lock
 
 pool_log = logging.getLogger("greenpool.pool")
 connect_log = logging.getLogger("greenpool.connect")

@@ -11,7 +11,8 @@ from gevent import get_hub
 
 from greenpool.core.connection import Connection, descriptor_of
 from greenpool.core.options import Options
-from greenpool.hubs import Alarm, lock, post, weakly
+from greenpool.hubs import Alarm, post, weakly
+from greenpool.locking import lock
 
 #: How often a dormant pool asks after connections that it cannot watch.
 POLL_INTERVAL = 2.0

@@ -15,7 +15,8 @@ from greenpool.core.coordinator import Coordinator
 from greenpool.core.errors import UncommittedWrites
 from greenpool.core.state import Reason
 from greenpool.core.token import Loan, Token
-from greenpool.hubs import has_ended, lock
+from greenpool.hubs import has_ended
+from greenpool.locking import lock
 
 
 def take_over(

@@ -23,7 +23,8 @@ from greenpool.core.token import Token
 from greenpool.core.waiters import Waiter
 from greenpool.core.waiting import wait
 from greenpool.forking import on_fork
-from greenpool.hubs import lock, post, wait_until
+from greenpool.hubs import post, wait_until
+from greenpool.locking import lock
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

@@ -12,7 +12,8 @@ from greenpool.core.coordinator import Coordinator
 from greenpool.core.errors import BorrowTimeout, PoolFull
 from greenpool.core.token import Loan
 from greenpool.core.waiters import Waiter
-from greenpool.hubs import for_timer, lock
+from greenpool.hubs import for_timer
+from greenpool.locking import lock
 
 
 def wait(pool: Coordinator[Any], waiter: Waiter) -> Loan | None:

@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakSet
 
 from greenpool.forking import on_fork
-from greenpool.hubs import native_lock
+from greenpool.locking import native_lock
 
 _ALPN_EXTENSION = b"\x00\x10"
 

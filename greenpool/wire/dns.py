@@ -23,7 +23,8 @@ from gevent.event import Event
 from gevent.resolver.thread import Resolver as ThreadResolver
 
 from greenpool.forking import on_fork
-from greenpool.hubs import lock, post
+from greenpool.hubs import post
+from greenpool.locking import lock
 from greenpool.lookups import awaiting_dns
 from greenpool.threads import start_native_thread, thread_of
 

@@ -11,7 +11,7 @@ import gevent
 import pytest
 
 from greenpool import ConnectError, PoolClosed, PoolError, URIPool
-from greenpool.hubs import lock
+from greenpool.locking import lock
 from greenpool.testing import MockMaker
 from tests.core.simulation import is_suspended, simulation
 from tests.core.support import URI, assert_whole, fill

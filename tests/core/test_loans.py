@@ -5,7 +5,7 @@ import gevent
 import pytest
 
 from greenpool import BorrowTimeout, InvalidToken, PoolError, UncommittedWrites
-from greenpool.hubs import lock
+from greenpool.locking import lock
 from greenpool.testing import MockConnection, MockMaker
 from tests.core.support import (
     assert_whole,

@@ -345,6 +345,39 @@ def test_a_thread_that_destroyed_its_own_hub_is_still_wound_up():
     assert done == [True]
 
 
+@pytest.mark.parametrize("loop", ["libev-cext", "libuv"])
+def test_greenlets_that_never_finish_do_not_keep_their_thread_from_ending(loop):
+    source = """
+        import os, sys, threading
+        os.environ["GEVENT_LOOP"] = sys.argv[1]
+        import gevent, gevent.socket
+        from greenpool import URIPool
+        from greenpool.testing import MockMaker
+
+        def poll(seconds):
+            while True:
+                gevent.sleep(seconds)
+
+        def listen():
+            ours, theirs = gevent.socket.socketpair()
+            ours.recv(1)
+
+        def work():
+            for chore, *args in (poll, 0), (poll, 0.001), (poll, 3600), (listen,):
+                gevent.spawn(chore, *args)
+            with pool.connection():
+                gevent.sleep(0.005)
+
+        pool = URIPool("mock://a", MockMaker())
+        for _ in range(10):
+            thread = threading.Thread(target=work)
+            thread.start()
+            thread.join()
+        print(pool.stats().borrows)
+    """
+    assert run_python(source, loop, timeout=30) == "10\n"
+
+
 def test_a_waiting_thread_is_woken_as_soon_as_it_is_served(new_pool):
     pool = new_pool(max_size=1, borrow_timeout=60)
     token = pool.borrow()

@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 from greenpool.balancing import EndpointHealth
 from greenpool.core.events import Event, EventSource
 from greenpool.forking import on_fork
-from greenpool.hubs import native_lock
 from greenpool.integrations._metrics import catalog
 from greenpool.integrations._metrics.labels import (
     EndpointLabels,
@@ -19,6 +18,7 @@ from greenpool.integrations._metrics.labels import (
     Labels,
     count_endpoints,
 )
+from greenpool.locking import native_lock
 
 
 class Instruments(Protocol):

@@ -11,8 +11,8 @@ from django.core.exceptions import ImproperlyConfigured  # type: ignore[import-u
 from django.db import connections  # type: ignore[import-untyped]
 
 from greenpool.core.uri_pool import URIPool
-from greenpool.hubs import lock
 from greenpool.integrations._databases import describe_place, time_to_try_every_host
+from greenpool.locking import lock
 from greenpool.makers.dbapi import DBAPIMaker
 
 # Other settings, such as the schema that django-tenants keeps among them, change from one request

@@ -10,7 +10,8 @@ from gevent.socket import wait_read, wait_write
 from redis.connection import AbstractConnection
 
 from greenpool.core.connection import Connection
-from greenpool.hubs import for_timer, lock
+from greenpool.hubs import for_timer
+from greenpool.locking import lock
 from greenpool.threads import thread_of
 from greenpool.wire import tcp
 from greenpool.wire.channel import Channel

@@ -18,7 +18,8 @@ import gevent
 from gevent.monkey import get_original
 
 from greenpool.forking import on_fork, sever
-from greenpool.hubs import lock, post, wait_until
+from greenpool.hubs import post, wait_until
+from greenpool.locking import lock
 from greenpool.makers.dbapi.hooks import connecting
 from greenpool.threads import start_native_thread, thread_of
 from greenpool.wire import tcp

@@ -14,7 +14,8 @@ from gevent import get_hub, getcurrent
 
 from greenpool.core.errors import UncommittedWrites
 from greenpool.core.options import check_seconds
-from greenpool.hubs import lock, log_soon, wait_until, weakly
+from greenpool.hubs import log_soon, wait_until, weakly
+from greenpool.locking import lock
 from greenpool.makers.dbapi import monitor
 from greenpool.makers.dbapi.connection import DBAPIConnection
 from greenpool.makers.dbapi.hooks import set_up_sql
