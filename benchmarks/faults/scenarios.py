@@ -76,10 +76,18 @@ def sockets_to(port):
     return sum(row[2].endswith(f":{port:04X}") and row[9] != "0" for row in rows)
 
 
-def watch_new_sockets():
-    """Return a list that grows by one for each socket that this process makes from now on."""
-    made = []
-    sys.addaudithook(lambda event, _: event == "socket.__new__" and made.append(event))
+def watch_connects():
+    """Return a list that grows by one for each new socket that this process tries to connect."""
+    new, made = set(), []
+
+    def hook(event, args):
+        if event == "socket.__new__":
+            new.add(id(args[0]))
+        elif event == "socket.connect" and id(args[0]) in new:  # gevent calls it again to finish
+            new.remove(id(args[0]))
+            made.append(args[1])
+
+    sys.addaudithook(hook)
     return made
 
 
@@ -117,7 +125,7 @@ def storm(connect, server):
 
 @scenario("50 greenlets make 2,000 calls on a pool of 2, with no pause", option="cap")
 def fairness(connect, server):
-    client, turns, made = connect(server.url, 2), iter(range(2000)), watch_new_sockets()
+    client, turns, made = connect(server.url, 2), iter(range(2000)), watch_connects()
     counts = in_parallel(50, lambda: sum(call(client) == "right" for _ in turns))
     seen = [f"{min(counts):,} to {max(counts):,} calls each", f"{len(made):,} connects"]
     return verdict(min(counts) >= max(counts) / 2, uncapped=len(made) > 2), seen
@@ -151,7 +159,7 @@ def restart(connect, server):
 def outage(connect, server):
     client = connect(server.url, 10)
     server.stop()
-    made = watch_new_sockets()
+    made = watch_connects()
     callers = [gevent.spawn(insist, client) for _ in range(200)]
     gevent.sleep(2)
     attempts = len(made)
