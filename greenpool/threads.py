@@ -85,9 +85,8 @@ class Thread:
         """The loop finishes its turn first, and a greenlet that runs then must find this record."""
         try:
             close_inbox(hub)
-            # libuv's loop would first run for as long as any greenlet had something to wait for.
-            for watcher in list(getattr(hub.loop, "_keepaliveset", ())):
-                watcher.ref = False
+            if "libuv" in type(hub.loop).__module__:
+                hub.loop._run_callbacks = _leave_loop
             hub.destroy(destroy_loop=True)
             if not hub.dead:  # it is left in the middle of a call, and so would never be freed
                 hub.throw()
@@ -101,6 +100,14 @@ class Thread:
         while not all(greenlet.dead for greenlet in self.greenlets) and monotonic() < deadline:
             gevent.sleep(pause)
             pause = 0.001
+
+
+def _leave_loop() -> None:
+    """Takes the place of the first step of a libuv loop's turn.
+
+    That loop ignores the request to stop, and would run for as long as any greenlet had work.
+    """
+    raise gevent.GreenletExit
 
 
 class _Marker:
