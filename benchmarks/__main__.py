@@ -1,7 +1,5 @@
 """Run the benchmark suites and print a Markdown table. A missed target is not an error."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """Draw each headline comparison's ratio beside its target."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from matplotlib.figure import Figure

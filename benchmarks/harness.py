@@ -5,8 +5,6 @@ A suite is a module in ``benchmarks/suites`` with a docstring and a ``run()`` th
 unless the module's name ends in ``_unpatched``.
 """
 
-from __future__ import annotations
-
 import gc
 import statistics
 import time

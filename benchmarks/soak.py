@@ -1,7 +1,5 @@
 """A long soak over TLS through a faulty network, which watches descriptors and memory too."""
 
-from __future__ import annotations
-
 import argparse
 import logging
 import os

@@ -1,7 +1,5 @@
 """The command line: ``python -m greenpool soak``."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

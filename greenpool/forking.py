@@ -4,18 +4,14 @@ The child inherits every descriptor, greenlet and timer. Hooks run before any of
 also in the short-lived child of a patched ``subprocess.run``, so they never yield or send.
 """
 
-from __future__ import annotations
-
 import _socket
 import os
 from collections.abc import Callable
 from random import Random
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import gevent
-
-T = TypeVar("T")
 
 #: Not the ``random`` module's own, which a program may have seeded. Each child seeds it anew.
 own_random = Random()
@@ -24,7 +20,7 @@ _hooks: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
 _to_sever: set[int] = set()
 
 
-def on_fork(owner: T, hook: Callable[[T], None]) -> None:
+def on_fork[T](owner: T, hook: Callable[[T], None]) -> None:
     """Call ``hook(owner)`` in every child forked while ``owner`` is alive."""
     _hooks[owner] = hook
 

@@ -1,7 +1,5 @@
 """Small tools for running things on a gevent hub without holding it, or the pool, up."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable

@@ -5,8 +5,6 @@ own thread changes too, without the GIL. Now and then an update is lost, and fro
 either never ends or raises ``LoopExit`` while greenlets are waiting. An async watcher is safe.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from typing import Any

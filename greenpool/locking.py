@@ -1,7 +1,5 @@
 """The lock between native threads."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -4,8 +4,6 @@ gevent gives a hub to each thread that waits for anything, and keeps its descrip
 when the thread ends. A server that starts a thread for each request would soon have none left.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable

@@ -30,7 +30,7 @@ def eventually(predicate, timeout=10):
 def _describe(function):
     try:
         return inspect.getsource(function).strip()
-    except (OSError, TypeError):
+    except OSError, TypeError:
         return repr(function)
 
 

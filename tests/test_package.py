@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 PACKAGE = ROOT / "greenpool"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
@@ -101,3 +101,26 @@ def test_every_public_name_appears_in(folder, pattern):
     names = set(public_names())
     assert "URIPool" in names
     assert names - set(re.findall(r"\w+", text)) == set()
+
+
+def test_every_annotation_can_be_evaluated():
+    """``inspect.signature`` does that, and so do mocks and tracers that wrap a function."""
+    source = """
+        from gevent import monkey; monkey.patch_all()
+        import annotationlib, importlib, inspect, pkgutil
+        import django.conf, greenpool
+
+        django.conf.settings.configure()
+        checked = 0
+        for found in pkgutil.walk_packages(greenpool.__path__, "greenpool."):
+            if found.name.endswith(("__main__", ".postgis.base")):  # one runs, and one needs GDAL
+                continue
+            module = importlib.import_module(found.name)
+            own = [x for x in vars(module).values() if getattr(x, "__module__", "") == found.name]
+            own += [x for kind in filter(inspect.isclass, own) for x in vars(kind).values()]
+            for thing in own:
+                if inspect.isclass(thing) or inspect.isfunction(thing):
+                    checked += len(annotationlib.get_annotations(thing))
+        print(checked)
+    """
+    assert int(run_python(source)) > 1000

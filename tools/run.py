@@ -1,12 +1,8 @@
 """Run the quickstart, tests, linters or benchmarks, setting up an environment on first use."""
 
-from __future__ import annotations
-
 import argparse
-import configparser
 import hashlib
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -19,8 +15,8 @@ ROOT = Path(__file__).resolve().parent.parent
 class Environment:
     """A virtual environment in the checkout, which is made and filled on first use."""
 
-    def __init__(self, name: str, extra: str, *pins: str) -> None:
-        folder = ROOT / name
+    def __init__(self, extra: str) -> None:
+        folder = ROOT / ".venv"
         self.python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
         digest = hashlib.sha256((ROOT / "setup.cfg").read_bytes()).hexdigest()[:12]
         stamp = folder / f"installed-{extra}-{digest}"
@@ -30,8 +26,8 @@ class Environment:
         if not self.python.exists():
             venv.create(folder, with_pip=True)
         checkout = f".[{extra}]" if extra else "."
-        if self.run("-m", "pip", "install", "--quiet", "--editable", checkout, *pins):
-            sys.exit("The installation failed.")
+        if self.run("-m", "pip", "install", "--quiet", "--editable", checkout):
+            sys.exit(f"The installation failed. If an older Python made {folder}, delete it.")
         stamp.touch()
 
     def run(self, *args: str) -> int:
@@ -49,31 +45,16 @@ class Environment:
         return failed or patched.returncode
 
 
-def lowest_versions() -> list[str]:
-    """Return a pin for each lower bound in ``setup.cfg``."""
-    config = configparser.ConfigParser()
-    config.read(ROOT / "setup.cfg")
-    lines = [config["options"]["install_requires"], *config["options.extras_require"].values()]
-    bounds = re.findall(r"^([\w.-]+)>=([\w.]+)", "\n".join(lines), re.MULTILINE)
-    return sorted({f"{name}=={version}" for name, version in bounds})
-
-
 def quickstart(args: list[str]) -> int:
-    return Environment(".venv", "").run("examples/quickstart.py", *args)
+    return Environment("").run("examples/quickstart.py", *args)
 
 
 def test(args: list[str]) -> int:
-    return Environment(".venv", "test").test(args)
-
-
-def lowest(args: list[str]) -> int:
-    """Test on the lowest declared version of each library, and on the Python that runs this."""
-    name = f".venv-lowest-{sys.version_info.major}.{sys.version_info.minor}"
-    return Environment(name, "test", *lowest_versions()).test(args)
+    return Environment("test").test(args)
 
 
 def lint(args: list[str]) -> int:
-    run = Environment(".venv", "lint").run
+    run = Environment("lint").run
     return (
         run("-m", "ruff", "check", *args)
         or run("-m", "ruff", "format", "--check")
@@ -82,11 +63,13 @@ def lint(args: list[str]) -> int:
 
 
 def bench(args: list[str]) -> int:
-    return Environment(".venv", "bench").run("-m", "benchmarks", *args)
+    return Environment("bench").run("-m", "benchmarks", *args)
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (quickstart, test, lowest, lint, bench)}
+    if sys.version_info < (3, 15):  # noqa: UP036 - nothing has checked it before this script runs
+        sys.exit(f"greenpool needs Python 3.15 or later, and this is {sys.version.split()[0]}.")
+    tasks = {task.__name__: task for task in (quickstart, test, lint, bench)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the task")

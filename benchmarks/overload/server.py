@@ -67,7 +67,7 @@ class Server:
                     machine.send_headers(stream, [(":status", "200")])
                     machine.send_data(stream, path, end_stream=True)
                     flush()
-            except (ProtocolError, OSError):  # the caller gave up
+            except ProtocolError, OSError:  # the caller gave up
                 pass
 
         flush()

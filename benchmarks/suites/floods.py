@@ -94,7 +94,7 @@ def longest_hold(call, *flood):
             call(url)
         gevent.sleep(0.01)
         ticker.kill()
-    return max(map(float.__sub__, ticks[1:], ticks)) * 1000
+    return max(map(float.__sub__, ticks[1:], ticks, strict=False)) * 1000
 
 
 def through_client(http2):

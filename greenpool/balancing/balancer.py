@@ -8,14 +8,12 @@ A caller never waits for a particular endpoint. If the one whose turn it is has 
 the call goes to the next, and a connection is opened in the background.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable
 from random import Random
-from typing import Any, Generic
+from typing import Any
 
-from greenpool.balancing.endpoint import ConnectionT, Endpoint, Outcome
+from greenpool.balancing.endpoint import Endpoint, Outcome
 from greenpool.balancing.judge import PERSISTENCE, Judge, Record, outclassed_since
 from greenpool.balancing.roster import News, Roster
 
@@ -31,10 +29,10 @@ ALL_BAD = 8
 RECENT = 10.0
 
 #: Where a call went, that endpoint's record at the time, and when the call began.
-_Call = tuple[Endpoint[Any], Record, float]
+type _Call = tuple[Endpoint[Any], Record, float]
 
 
-class Balancer(Generic[ConnectionT]):
+class Balancer[ConnectionT]:
     """Shares calls among a roster's members, for as long as it has several."""
 
     def __init__(self, roster: Roster[ConnectionT], random: Random) -> None:

@@ -10,21 +10,16 @@ An endpoint can be out of favour in two ways, which are independent.
 - Its last connect failed. It gets no other for a while, but what is open to it stays in use.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 from greenpool.balancing.judge import PROBATION, Record
 from greenpool.balancing.membership import Target
 
-#: The pool's record of a connection, which means nothing here.
-ConnectionT = TypeVar("ConnectionT")
-
 #: How the server did in one loan. "abandoned": the borrower stopped waiting. ``None``: no evidence.
-Outcome = Literal["answered", "failed", "abandoned"] | None
+type Outcome = Literal["answered", "failed", "abandoned"] | None
 
 UNREACHABLE = "could not connect"
 
@@ -60,7 +55,7 @@ class EndpointHealth:
         )
 
 
-class Endpoint(Generic[ConnectionT]):
+class Endpoint[ConnectionT]:
     """Only its roster and its balancer change it."""
 
     def __init__(self, target: Target) -> None:

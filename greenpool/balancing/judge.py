@@ -9,8 +9,6 @@ The past misleads when trouble reaches every endpoint at once. Before a convicti
 therefore scored again against those that the siblings were serving at the same time.
 """
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Iterable

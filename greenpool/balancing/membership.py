@@ -1,13 +1,11 @@
 """Which addresses belong to an origin, given what DNS or a function has said over time."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
 #: A host and a port.
-Target = tuple[str, int]
+type Target = tuple[str, int]
 
 #: Seconds for which an address stays after DNS last gave it, since an answer may be only a sample.
 LINGER = 15.0

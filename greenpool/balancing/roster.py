@@ -4,12 +4,10 @@ This does no I/O and has no clock. It takes ``now``, and leaves what it decides 
 ``to_retire`` and ``news`` for the pool to act on.
 """
 
-from __future__ import annotations
-
 from random import Random
-from typing import Generic, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from greenpool.balancing.endpoint import UNREACHABLE, ConnectionT, Endpoint
+from greenpool.balancing.endpoint import UNREACHABLE, Endpoint
 from greenpool.balancing.judge import Record
 from greenpool.balancing.membership import Answer, Membership, Target
 
@@ -23,7 +21,7 @@ class News(NamedTuple):
     reason: str | None
 
 
-class Roster(Generic[ConnectionT]):
+class Roster[ConnectionT]:
     """Knows which endpoints can be reached. Which serve their calls well is for a balancer."""
 
     def __init__(self, random: Random) -> None:

@@ -5,20 +5,18 @@ where to connect. A maker that wraps or extends another therefore has nothing to
 whose maker never asks has no balancer at all.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import count
 from time import monotonic
-from typing import Any, Generic, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import gevent
 
 from greenpool.balancing.balancer import Balancer
-from greenpool.balancing.endpoint import ConnectionT, Endpoint, EndpointHealth, Outcome
+from greenpool.balancing.endpoint import Endpoint, EndpointHealth, Outcome
 from greenpool.balancing.membership import Answer, Target
 from greenpool.balancing.roster import Roster
 from greenpool.forking import own_random
@@ -81,7 +79,7 @@ current_route: ContextVar[Route | None] = ContextVar("greenpool_route", default=
 _asking: ContextVar[tuple[Routing[Any], ...]] = ContextVar("greenpool_asking", default=())
 
 
-class Routing(Generic[ConnectionT]):
+class Routing[ConnectionT]:
     """One pool's balancing. A method that takes ``now`` needs the lock, and never yields.
 
     ``on_change`` asks the pool to act on what a lookup has changed.

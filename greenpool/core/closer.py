@@ -1,17 +1,13 @@
 """Closes retired connections, and ends the loans that their holders could not end."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from itertools import islice
 from time import monotonic
-from typing import Generic
 from weakref import ref
 
 from gevent import get_hub
 
 from greenpool.core import hooks
-from greenpool.core.connection import RawT
 from greenpool.core.dispatcher import Dispatcher
 from greenpool.core.options import Options
 from greenpool.core.schedule import Schedule
@@ -21,7 +17,7 @@ from greenpool.hubs import post, spawn
 from greenpool.locking import lock
 
 
-class Closer(Generic[RawT]):
+class Closer[RawT]:
     """A method that takes ``now`` needs the lock. ``on_change`` is told when a slot comes free."""
 
     def __init__(

@@ -1,7 +1,5 @@
 """What is left of pools that were garbage collected, until their connections are closed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from greenpool.core.coordinator import Coordinator

@@ -1,7 +1,5 @@
 """The pool's dealings with Python's garbage collector."""
 
-from __future__ import annotations
-
 import gc
 import math
 import sys

@@ -1,7 +1,5 @@
 """When to connect, and whom a failure reaches. It is told the time, and needs no gevent."""
 
-from __future__ import annotations
-
 import math
 from collections import OrderedDict
 from dataclasses import dataclass

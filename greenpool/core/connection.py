@@ -1,16 +1,12 @@
 """Level 4: all that a pool knows about a transport."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from greenpool.balancing.endpoint import Outcome
 
-RawT = TypeVar("RawT")
 
-
-class Connection(Generic[RawT]):
+class Connection[RawT]:
     """One connection. A subclass sets ``raw`` and defines ``is_open`` and ``close``."""
 
     #: What the borrower uses.
@@ -82,7 +78,7 @@ class Connection(Generic[RawT]):
             tell()
 
 
-class ConnectionMaker(Protocol[RawT]):
+class ConnectionMaker[RawT](Protocol):
     """Makes connections. It may also have:
 
     - ``origin(uri) -> str``, which checks a URI and gives the key that it is pooled under;
@@ -97,7 +93,7 @@ class ConnectionMaker(Protocol[RawT]):
         """
 
 
-def origin_of(maker: ConnectionMaker[RawT], uri: str) -> str:
+def origin_of[RawT](maker: ConnectionMaker[RawT], uri: str) -> str:
     """Return the key that ``uri`` is pooled under."""
     if not isinstance(uri, str):
         raise TypeError(f"the URI must be a string, not {type(uri).__name__}")
@@ -114,7 +110,7 @@ def check_maker(maker: object) -> None:
         raise TypeError(f"the maker must be an object with make_connection(uri), not {given}")
 
 
-def address_of(connection: Connection[RawT], *, peer: bool = False) -> str | None:
+def address_of[RawT](connection: Connection[RawT], *, peer: bool = False) -> str | None:
     """Return one of its addresses, which as a property may fail once the connection is dead."""
     try:
         return connection.peer if peer else connection.local_address
@@ -122,7 +118,7 @@ def address_of(connection: Connection[RawT], *, peer: bool = False) -> str | Non
         return None
 
 
-def descriptor_of(connection: Connection[RawT]) -> int | None:
+def descriptor_of[RawT](connection: Connection[RawT]) -> int | None:
     """Return ``fileno()``, which may fail or be negative once the connection is dead."""
     try:
         descriptor = connection.fileno()

@@ -1,19 +1,17 @@
 """Starts the connects that are called for, and sees each one to its end."""
 
-from __future__ import annotations
-
 import logging
 import math
 from functools import partial
 from time import monotonic
-from typing import Any, Generic, Protocol
+from typing import Any, Protocol
 
 from gevent import get_hub
 
 from greenpool.balancing.routing import Routing, current_route
 from greenpool.core import hooks
 from greenpool.core.connect_policy import Attempt, ConnectPolicy
-from greenpool.core.connection import Connection, ConnectionMaker, RawT
+from greenpool.core.connection import Connection, ConnectionMaker
 from greenpool.core.connects import Connect
 from greenpool.core.dispatcher import Dispatcher
 from greenpool.core.errors import ConnectError, ConnectTimeout
@@ -39,7 +37,7 @@ class Requester(Protocol):
     def summary(self) -> str: ...
 
 
-class Connector(Generic[RawT]):
+class Connector[RawT]:
     """A method that takes ``now`` needs the lock."""
 
     def __init__(
@@ -147,7 +145,7 @@ class Connector(Generic[RawT]):
         try:
             connection = hooks.make_connection(self._maker, self._uri)
             capacity = hooks.first_capacity(connection)
-        except (KeyboardInterrupt, SystemExit, ThreadEnded):
+        except KeyboardInterrupt, SystemExit, ThreadEnded:
             with lock:  # these land in whichever greenlet is running
                 self.running.pop(attempt, None)
                 self.abandon(attempt, monotonic())

@@ -1,7 +1,5 @@
 """The greenlet that runs one connect, and its timeout."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from time import monotonic
 from typing import Any

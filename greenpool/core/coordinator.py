@@ -1,12 +1,10 @@
 """The one object that knows all the parts of a pool, and decides what happens next."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any, Generic
+from typing import Any
 from weakref import ref
 
 from gevent import get_hub, getcurrent
@@ -15,7 +13,7 @@ from greenpool.balancing.endpoint import EndpointHealth
 from greenpool.balancing.routing import Routing
 from greenpool.core import describe, hooks, upkeep
 from greenpool.core.closer import Closer
-from greenpool.core.connection import ConnectionMaker, RawT, descriptor_of
+from greenpool.core.connection import ConnectionMaker, descriptor_of
 from greenpool.core.connector import Connector
 from greenpool.core.descriptors import descriptors
 from greenpool.core.dispatcher import Dispatcher
@@ -41,7 +39,7 @@ STOPPED = 0.5
 RECONSIDER = 0.05
 
 
-class Coordinator(Generic[RawT]):
+class Coordinator[RawT]:
     """The inside of a ``URIPool``, shared by all threads. A forked child gets a new one.
 
     Every event changes a part or two and then calls ``settle``. A method that takes ``now`` needs

@@ -1,7 +1,5 @@
 """A pool's condition, in words."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

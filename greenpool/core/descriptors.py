@@ -1,7 +1,5 @@
 """Keeps the idle connections of all of a process's pools from using up its descriptors."""
 
-from __future__ import annotations
-
 import errno
 import math
 import os

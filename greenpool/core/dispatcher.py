@@ -1,15 +1,11 @@
 """Matches waiters with the connections that have room. Every method needs the lock."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
-from typing import Generic
 from weakref import ref
 
-from greenpool.core.connection import RawT
 from greenpool.core.errors import PoolError
 from greenpool.core.hooks import has_room
 from greenpool.core.inventory import Inventory
@@ -29,7 +25,7 @@ TELLING_FAILURES = 5
 _SOUND = (None, Reason.OTHER_THREAD.value, Reason.FRESH_WANTED.value)
 
 
-class Dispatcher(Generic[RawT]):
+class Dispatcher[RawT]:
     def __init__(
         self, queue: WaitQueue, inventory: Inventory[RawT], slots: Slots, reporter: Reporter
     ) -> None:

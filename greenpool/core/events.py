@@ -1,14 +1,12 @@
 """What a pool tells its listener."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from greenpool.balancing.endpoint import EndpointHealth
 from greenpool.core.stats import Stats
 
-EventKind = Literal[
+type EventKind = Literal[
     "connected",
     "connect_failed",
     "late_closed",

@@ -1,13 +1,11 @@
 """Pools that share their options and their totals."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from functools import partial
-from typing import TYPE_CHECKING, Generic
+from typing import Self, Unpack
 from weakref import WeakValueDictionary
 
-from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
+from greenpool.core.connection import ConnectionMaker, check_maker, origin_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.errors import PoolClosed
 from greenpool.core.options import Options, PoolOptions, check_seconds
@@ -17,11 +15,8 @@ from greenpool.forking import on_fork
 from greenpool.hubs import weakly
 from greenpool.locking import lock
 
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
-
-class PoolGroup(Generic[RawT]):
+class PoolGroup[RawT]:
     """Makes pools with the same options, and manages them as one."""
 
     def __init__(self, **options: Unpack[PoolOptions]) -> None:

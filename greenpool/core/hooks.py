@@ -1,7 +1,5 @@
 """Calls to a maker and to its connections, any of which may raise, hang or return rubbish."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from time import monotonic
@@ -10,7 +8,7 @@ from typing import Any
 import gevent
 
 from greenpool.balancing.endpoint import Outcome
-from greenpool.core.connection import Connection, ConnectionMaker, RawT, address_of
+from greenpool.core.connection import Connection, ConnectionMaker, address_of
 from greenpool.core.descriptors import descriptors
 from greenpool.core.reporter import Reporter, pool_log
 from greenpool.core.state import ConnectionState
@@ -26,7 +24,7 @@ class DeadOnArrival(ConnectionError):
         super().__init__("the new connection was closed already, or held unread data")
 
 
-def make_connection(maker: ConnectionMaker[RawT], uri: str) -> Connection[RawT]:
+def make_connection[RawT](maker: ConnectionMaker[RawT], uri: str) -> Connection[RawT]:
     """Call the maker, again if descriptors ran out and some could be freed. May yield."""
     while True:
         began = monotonic()
@@ -62,7 +60,7 @@ def has_room(state: ConnectionState[Any], beside: int) -> bool:
         return True
 
 
-def outcome(connection: Connection[RawT], raw: RawT, error: BaseException | None) -> Outcome:
+def outcome[RawT](connection: Connection[RawT], raw: RawT, error: BaseException | None) -> Outcome:
     try:
         return connection.outcome(raw, error)
     except Exception:  # which is no evidence about the server

@@ -1,17 +1,13 @@
 """Where each connection is, and who has it. It is told the time, and needs no gevent."""
 
-from __future__ import annotations
-
 import math
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Generic
 from weakref import ref
 
 from greenpool.balancing.routing import Routing
-from greenpool.core.connection import RawT
 from greenpool.core.options import Options
 from greenpool.core.state import ConnectionState, Reason, State
 from greenpool.core.token import Loan
@@ -26,7 +22,7 @@ _LIKELY_TO_RECUR = {
 }
 
 
-class Inventory(Generic[RawT]):
+class Inventory[RawT]:
     """Makes every move of the state machine, and files each connection under its state."""
 
     def __init__(

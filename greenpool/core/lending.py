@@ -1,22 +1,19 @@
 """Borrowing and restoring, which run in the caller's own greenlet."""
 
-from __future__ import annotations
-
 import math
 import sys
 import traceback
 from time import monotonic
-from typing import Any, Generic
+from typing import Any
 
 from gevent import get_hub, getcurrent
 
 from greenpool.core import hooks, takeover
 from greenpool.core.collector import collecting, has_cut_in
-from greenpool.core.connection import RawT, descriptor_of
+from greenpool.core.connection import descriptor_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.descriptors import descriptors
 from greenpool.core.errors import InvalidToken, PoolError, UncommittedWrites
-from greenpool.core.loans import current_error
 from greenpool.core.options import check_seconds
 from greenpool.core.state import ConnectionState, Reason
 from greenpool.core.token import Loan, Token
@@ -33,7 +30,7 @@ _INTERRUPTED = Reason.INTERRUPTED
 _lock, _holds_lock = lock, lock._is_owned
 
 
-class Lending(Generic[RawT]):
+class Lending[RawT]:
     """The half of a ``URIPool`` that runs in the borrower's own greenlet."""
 
     _coordinator: Coordinator[RawT]
@@ -110,7 +107,7 @@ class Lending(Generic[RawT]):
         token._state = state
         token._raw = raw
         token._loan = loan
-        token._handling = current_error()
+        token._handling = sys.exception()
         return token
 
     def restore(self, token: Token[RawT] | None, error: BaseException | None = IN_FLIGHT) -> None:
@@ -127,7 +124,7 @@ class Lending(Generic[RawT]):
         loan = token._loan
         if loan is None:
             return
-        if error is IN_FLIGHT and (error := current_error()) is token._handling:
+        if error is IN_FLIGHT and (error := sys.exception()) is token._handling:
             error = None
         token._loan = token._handling = None
         # A cleared reference means that the collector is finalizing the token's owner, at some
@@ -210,7 +207,7 @@ class Lending(Generic[RawT]):
         return False
 
 
-def _prepare(pool: Coordinator[RawT], loan: Loan, state: ConnectionState[RawT]) -> bool:
+def _prepare[RawT](pool: Coordinator[RawT], loan: Loan, state: ConnectionState[RawT]) -> bool:
     """Run the hooks that few loans need. False: the loan was undone. May yield."""
     failed = Reason.MOVE_FAILED
     try:
@@ -225,7 +222,7 @@ def _prepare(pool: Coordinator[RawT], loan: Loan, state: ConnectionState[RawT]) 
     return False
 
 
-def _report_borrow(pool: Coordinator[RawT], loan: Loan, state: ConnectionState[RawT]) -> None:
+def _report_borrow[RawT](pool: Coordinator[RawT], loan: Loan, state: ConnectionState[RawT]) -> None:
     if pool.routing.balancer is not None:
         with lock:
             if pool.routing.begin_loan(loan.watch, state, pool.slots.free <= 0, loan.since):
@@ -238,7 +235,7 @@ def _report_borrow(pool: Coordinator[RawT], loan: Loan, state: ConnectionState[R
         loan.warned = False
 
 
-def _report_restore(
+def _report_restore[RawT](
     pool: Coordinator[RawT],
     token: Token[RawT],
     loan: Loan,

@@ -1,17 +1,13 @@
 """Loans that go wrong: hung hooks, long holds, ended holders and dropped tokens."""
 
-from __future__ import annotations
-
-import sys
-from collections.abc import Callable, Container
+from collections.abc import Container
 from types import SimpleNamespace
-from typing import Any, Generic
+from typing import Any
 from weakref import ref
 
 from greenlet import greenlet
 
 from greenpool.core.collector import follow_collections, is_kept_elsewhere, searcher
-from greenpool.core.connection import RawT
 from greenpool.core.hooks import HookTimeout
 from greenpool.core.options import Options
 from greenpool.core.reporter import Reporter
@@ -19,15 +15,6 @@ from greenpool.core.state import ConnectionState
 from greenpool.core.token import Loan
 from greenpool.hubs import call_soon
 from greenpool.locking import lock
-
-current_error: Callable[[], BaseException | None]
-if sys.version_info >= (3, 11):
-    current_error = sys.exception
-else:
-
-    def current_error() -> BaseException | None:
-        return sys.exc_info()[1]
-
 
 #: How long a pool must have kept a caller waiting before it suspects a dropped token.
 SUSPICIOUS_WAIT = 1.0
@@ -38,7 +25,7 @@ _RETURNED = SimpleNamespace(dead=True)
 _FAILED = SimpleNamespace(dead=True)
 
 
-class Loans(Generic[RawT]):
+class Loans[RawT]:
     """Watches over the inventory's loans."""
 
     def __init__(self, out: dict[ref[Loan], ConnectionState[RawT]]) -> None:

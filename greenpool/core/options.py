@@ -1,7 +1,5 @@
 """A pool's settings, checked once at construction."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from difflib import get_close_matches

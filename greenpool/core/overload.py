@@ -4,8 +4,6 @@ Under overload the oldest waiter is the one nearest to giving up. Serving it was
 usually the connection too, so a strictly ordered queue ends up serving nobody.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 
 #: How many loans, and how many callers who gave up, are remembered.

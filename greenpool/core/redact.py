@@ -1,7 +1,5 @@
 """Keeps passwords out of logs, errors and labels."""
 
-from __future__ import annotations
-
 import re
 from urllib.parse import unquote
 

@@ -1,7 +1,5 @@
 """All that a pool says about itself: its counters, its events and its log lines."""
 
-from __future__ import annotations
-
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -159,7 +157,7 @@ class Mailbox:
                 event = self.pending.popleft()
                 try:
                     self._listener(event)
-                except (Exception, gevent.Timeout):
+                except Exception, gevent.Timeout:
                     events_log.exception("%s: the listener failed on %r", event.origin, event.kind)
         finally:
             self._greenlet = None

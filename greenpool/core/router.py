@@ -1,12 +1,10 @@
 """Level 1: one pool per origin."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Unpack
 
 import gevent
 
-from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
+from greenpool.core.connection import ConnectionMaker, check_maker, origin_of
 from greenpool.core.errors import PoolError
 from greenpool.core.group import PoolGroup
 from greenpool.core.lending import IN_FLIGHT, not_ours
@@ -14,11 +12,8 @@ from greenpool.core.options import PoolOptions
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import Lease, URIPool
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
-
-class ConnectionPool(PoolGroup[RawT]):
+class ConnectionPool[RawT](PoolGroup[RawT]):
     """Routes each URI to the :class:`URIPool` of its origin. The options apply to each one."""
 
     def __init__(self, maker: ConnectionMaker[RawT], **options: Unpack[PoolOptions]) -> None:
@@ -83,7 +78,7 @@ class ConnectionPool(PoolGroup[RawT]):
         return pool
 
 
-def _warm(pool: URIPool[RawT]) -> PoolError | None:
+def _warm[RawT](pool: URIPool[RawT]) -> PoolError | None:
     """Return the error, which gevent would print if it ended the greenlet."""
     try:
         pool.warm()

@@ -1,7 +1,5 @@
 """When a pool does its background work, and on which hubs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from time import monotonic

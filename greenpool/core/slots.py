@@ -1,7 +1,5 @@
 """The cap on open plus connecting connections."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 from gevent.lock import Semaphore

@@ -12,13 +12,11 @@ Retiring a connection is expiring it early, so the pool has one way out and it p
 "not borrowed". ``MOVES`` has every legal move, and any other is an ``AttributeError``.
 """
 
-from __future__ import annotations
-
 import enum
 from time import monotonic
-from typing import Any, Generic
+from typing import Any
 
-from greenpool.core.connection import Connection, RawT, address_of
+from greenpool.core.connection import Connection, address_of
 from greenpool.forking import own_random
 
 jitter = own_random.uniform
@@ -86,7 +84,7 @@ class Reason(enum.Enum):
     PING_FAILED = "ping() failed"
 
 
-class ConnectionState(Generic[RawT]):
+class ConnectionState[RawT]:
     """A pool's record of one connection. Only the pool's inventory changes it."""
 
     __slots__ = (

@@ -1,7 +1,5 @@
 """A pool's figures."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 
@@ -26,7 +24,7 @@ class Stats:
 
 
 #: Some of the fields of ``Stats``, by name.
-Figures = dict[str, int]
+type Figures = dict[str, int]
 
 
 def add_up(*parts: Figures) -> Stats:

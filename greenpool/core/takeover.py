@@ -1,7 +1,5 @@
 """Loans that are ended by someone else than their borrower, or where nothing may yield."""
 
-from __future__ import annotations
-
 from copy import copy
 from functools import partial
 from time import monotonic

@@ -1,14 +1,12 @@
 """Level 3: one loan."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from traceback import FrameSummary
 from types import TracebackType
-from typing import Any, Generic, Protocol
+from typing import Any, Protocol
 from weakref import ref
 
-from greenpool.core.connection import Connection, RawT
+from greenpool.core.connection import Connection
 from greenpool.core.errors import InvalidToken
 from greenpool.core.state import ConnectionState
 
@@ -57,7 +55,7 @@ class Issuer(Protocol):
     def _connected(self, token: Token[Any], seconds: float, error: Exception | None) -> bool: ...
 
 
-class Token(Generic[RawT]):
+class Token[RawT]:
     """One loan of a connection. As a context manager, it restores itself on exit."""
 
     # ``borrow`` fills these in: an ``__init__`` call would add a tenth to a warm borrow.

@@ -1,17 +1,14 @@
 """What a round does for a pool's connections. It is told the time, and needs no gevent."""
 
-from __future__ import annotations
-
 import math
 
-from greenpool.core.connection import RawT
 from greenpool.core.hooks import has_room
 from greenpool.core.inventory import Inventory
 from greenpool.core.options import Options
 from greenpool.core.state import ConnectionState, Reason
 
 
-def inspect(
+def inspect[RawT](
     inventory: Inventory[RawT], state: ConnectionState[RawT], hub: object, now: float
 ) -> None:
     """Retire a connection that has died or expired, and offer any new room on one."""
@@ -34,7 +31,7 @@ def inspect(
         inventory.fail(state, Reason.IS_OPEN_FAILED, error, now)
 
 
-def tend_idle(
+def tend_idle[RawT](
     inventory: Inventory[RawT], options: Options, hub: object, now: float
 ) -> tuple[list[ConnectionState[RawT]], float]:
     """Retire what has been idle long enough. Return what to ping, and when more is due."""

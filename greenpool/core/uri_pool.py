@@ -1,18 +1,16 @@
 """Level 2: the pool for one origin."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from time import monotonic
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Self, Unpack
 
 from gevent import get_hub, getcurrent
 
 from greenpool.balancing.endpoint import EndpointHealth
 from greenpool.core.collected import collected
 from greenpool.core.collector import collecting
-from greenpool.core.connection import ConnectionMaker, RawT, check_maker, origin_of
+from greenpool.core.connection import ConnectionMaker, check_maker, origin_of
 from greenpool.core.coordinator import Coordinator
 from greenpool.core.errors import InvalidToken
 from greenpool.core.lending import Lending
@@ -26,11 +24,8 @@ from greenpool.forking import on_fork
 from greenpool.hubs import post, wait_until
 from greenpool.locking import lock
 
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
-
-class URIPool(Lending[RawT]):
+class URIPool[RawT](Lending[RawT]):
     """Lends connections to one origin, to any greenlet on any thread."""
 
     def __init__(self, uri: str, maker: ConnectionMaker[RawT], **options: Unpack[PoolOptions]):
@@ -144,7 +139,7 @@ class URIPool(Lending[RawT]):
         collecting.clear()  # a thread that was collecting is not here to finish
 
 
-class Lease(Generic[RawT]):
+class Lease[RawT]:
     """What ``connection()`` returns: it borrows on entry, gives the raw object, and restores."""
 
     __slots__ = ("_connect_timeout", "_deadline", "_pool", "_timeout", "_token")

@@ -1,7 +1,5 @@
 """The callers who are waiting for a connection, and whom to serve next. It needs no gevent."""
 
-from __future__ import annotations
-
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """A borrow that finds nothing ready: the caller's wait in the queue, and how that ends."""
 
-from __future__ import annotations
-
 from time import monotonic
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Turning ``params``, ``data``, ``json`` and ``files`` into bytes."""
 
-from __future__ import annotations
-
 import json
 import os
 import weakref
@@ -84,7 +82,7 @@ def _position(source: Any) -> int | None:
         start: int = source.tell()
         source.seek(0, os.SEEK_END)
         source.seek(start)
-    except (AttributeError, OSError, ValueError):  # a pipe, or a socket
+    except AttributeError, OSError, ValueError:  # a pipe, or a socket
         return None
     return start
 

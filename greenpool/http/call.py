@@ -3,8 +3,6 @@
 From the outside in: redirects, resends, middleware, cookies and signing, and one attempt.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from copy import copy
 from time import monotonic

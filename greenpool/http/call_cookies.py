@@ -1,7 +1,5 @@
 """The cookies of one call, as it goes from origin to origin."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from greenpool.http.cookies import cookie_origin

@@ -1,11 +1,9 @@
 """The client: turning a call's arguments into its first request."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from http.cookiejar import CookieJar
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, Self, TypedDict, Unpack
 
 from greenpool.http.bodies import encode_body, multipart_line
 from greenpool.http.call import Call
@@ -26,9 +24,6 @@ from greenpool.http.settings import (
 from greenpool.http.urls import has_scheme, url_text, with_defaults, with_query
 from greenpool.wire.messages import field_line, token
 from greenpool.wire.origins import encode_target, split_url
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 _METHODS = frozenset({"GET", "HEAD", "OPTIONS", "DELETE", "POST", "PUT", "PATCH"})
 _ACCEPT_ENCODING = field_line("Accept-Encoding", DEFAULT_HEADERS["Accept-Encoding"])

@@ -1,7 +1,5 @@
 """A client's cookies, on the standard library's jar."""
 
-from __future__ import annotations
-
 import copy
 import math
 import re
@@ -17,7 +15,7 @@ from urllib.request import Request
 
 from greenpool.wire.origins import Origin, origin_of
 
-CookieValues = Mapping[str, Any] | CookieJar
+type CookieValues = Mapping[str, Any] | CookieJar
 
 _find_unsendable = re.compile(r"[;\x00-\x08\x0a-\x1f\x7f]|[^\x00-\xff]").search
 _MAX_REMEMBERED = 1024

@@ -1,7 +1,5 @@
 """The body of a streamed response, and what it holds until that has arrived."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from time import monotonic

@@ -1,7 +1,5 @@
 """Proxy and certificate settings from environment variables."""
 
-from __future__ import annotations
-
 import os
 from ipaddress import ip_address, ip_network
 from urllib.request import (  # type: ignore[attr-defined]

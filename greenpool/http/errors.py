@@ -1,14 +1,12 @@
 """The errors that a :class:`~greenpool.http.Client` raises."""
 
-from __future__ import annotations
-
 from http.client import HTTPException
 from typing import Literal
 
 from greenpool.core.errors import ConnectError, PoolClosed, PoolError, PoolFull
 from greenpool.wire.errors import TooLarge, Unprocessed
 
-Phase = Literal["prepare", "queue", "connect", "send", "headers", "body", "redirect", "status"]
+type Phase = Literal["prepare", "queue", "connect", "send", "headers", "body", "redirect", "status"]
 
 #: What the pool and the wire raise when a call fails through no fault of the program.
 FAILURES = (OSError, HTTPException, PoolError)

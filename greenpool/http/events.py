@@ -1,7 +1,5 @@
 """Server-sent events, by the rules of the WHATWG HTML standard."""
 
-from __future__ import annotations
-
 import codecs
 import json
 from collections.abc import Iterable, Iterator

@@ -1,24 +1,17 @@
 """The headers of requests and of responses."""
 
-from __future__ import annotations
-
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, Self, overload
 
 from urllib3 import HTTPHeaderDict
 
 from greenpool.wire.messages import Reply, field_line, split_fields, token
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
 #: A value of ``None`` takes a header away.
-HeaderValues = Mapping[str, Any] | Iterable[tuple[str, Any]]
+type HeaderValues = Mapping[str, Any] | Iterable[tuple[str, Any]]
 #: Each header's text as it is sent, by its name in lower case.
-Lines = dict[str, str]
-
-_T = TypeVar("_T")
+type Lines = dict[str, str]
 
 
 @lru_cache(maxsize=1024)
@@ -133,7 +126,7 @@ class ResponseHeaders(MutableMapping[str, str]):
     @overload
     def get(self, name: str, /) -> str | None: ...
     @overload
-    def get(self, name: str, /, default: str | _T) -> str | _T: ...
+    def get[T](self, name: str, /, default: str | T) -> str | T: ...
     def get(self, name: str, /, default: Any = None) -> Any:
         if self._parsed is not None:
             return self._parsed.get(name, default)

@@ -1,7 +1,5 @@
 """Cutting a body that arrives in pieces into lines."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

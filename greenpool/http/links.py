@@ -1,7 +1,5 @@
 """The ``Link`` header (RFC 8288)."""
 
-from __future__ import annotations
-
 import re
 
 _QUOTED = r'"((?:[^"\\]|\\.)*)"?'

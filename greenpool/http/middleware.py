@@ -1,7 +1,5 @@
 """Functions that stand between a call and the network."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -11,9 +9,9 @@ from greenpool.http.response import Response
 from greenpool.http.scope import Scope, is_within
 from greenpool.wire.messages import IDEMPOTENT
 
-Send = Callable[[Request], Response]
+type Send = Callable[[Request], Response]
 #: It may change the request, send it more than once, or answer it without sending it.
-Middleware = Callable[[Request, Send], Response]
+type Middleware = Callable[[Request, Send], Response]
 
 #: Middleware for every client in the process. The newest is the outermost.
 interceptors: list[Middleware] = []

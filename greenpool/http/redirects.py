@@ -1,7 +1,5 @@
 """The request that a redirect asks for."""
 
-from __future__ import annotations
-
 import re
 from urllib.parse import quote, urljoin
 

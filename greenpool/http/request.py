@@ -1,7 +1,5 @@
 """One request, as middleware and auth functions see it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +17,7 @@ from greenpool.wire.messages import token
 from greenpool.wire.origins import Origin, encode_target, split_url
 
 #: It is given a :class:`Request`. The type is loose so that requests' auth objects fit.
-Signer = Callable[[Any], Any]
+type Signer = Callable[[Any], Any]
 
 
 class Request:

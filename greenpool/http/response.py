@@ -1,7 +1,5 @@
 """What a call returns."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import math
@@ -11,7 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import lru_cache
 from http.client import responses
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast, overload
+from typing import Any, Literal, NamedTuple, Self, cast, overload
 
 from urllib3 import HTTPHeaderDict
 
@@ -26,9 +24,6 @@ from greenpool.http.links import parse_links
 from greenpool.http.request import Request
 from greenpool.wire.errors import TooLarge
 from greenpool.wire.messages import Reply, field_line, split_fields
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
@@ -378,6 +373,6 @@ def _text_encoding(content_type: str) -> str:
     name = declared[1] if declared else "utf-8"
     try:
         b"\xff".decode(name, "replace")
-    except (LookupError, ValueError):
+    except LookupError, ValueError:
         return "utf-8"
     return codecs.lookup(name).name

@@ -1,7 +1,5 @@
 """Whether, and when, a request is sent again."""
 
-from __future__ import annotations
-
 import ssl
 from time import monotonic
 
@@ -137,7 +135,7 @@ class Resending:
                 seconds = retry.parse_retry_after(asked)
             except InvalidHeader:
                 pass
-            except (ValueError, OverflowError):  # it is too far off for Python to count
+            except ValueError, OverflowError:  # it is too far off for Python to count
                 return None
         return self._next_retry(method, None, HTTPResponse(status=status), seconds)
 

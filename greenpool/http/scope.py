@@ -1,7 +1,5 @@
 """What may leave the origin that it was meant for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Literal
 from urllib.parse import unquote_plus
@@ -12,7 +10,7 @@ from greenpool.wire.messages import token
 from greenpool.wire.origins import Origin
 
 #: Further headers that may go to any origin, or ``True`` for requests' rules.
-Forwarded = Iterable[str] | Literal[True]
+type Forwarded = Iterable[str] | Literal[True]
 
 _HARMLESS = frozenset({"user-agent", "range", "cache-control", "transfer-encoding"})
 _HARMLESS_PREFIXES = ("accept", "if-", "content-")

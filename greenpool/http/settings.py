@@ -1,13 +1,11 @@
 """A client's settings, and the pool that they describe."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterable, Mapping
 from copy import copy
 from http.cookiejar import CookieJar
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, Self, Unpack
 
 from urllib3 import Retry
 from urllib3.util.request import ACCEPT_ENCODING
@@ -32,13 +30,10 @@ from greenpool.wire.messages import MAX_HEADER_SIZE
 from greenpool.wire.origins import basic_credentials, split_url
 from greenpool.wire.tls import Cert, Verify
 
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
-
 #: Seconds for the whole call, or as in requests a pair: for a connect, and for the rest.
-Timeout = float | tuple[float | None, float | None]
+type Timeout = float | tuple[float | None, float | None]
 #: A user and a password, or a function that signs a request.
-Auth = tuple[str | bytes, str | bytes] | Signer
+type Auth = tuple[str | bytes, str | bytes] | Signer
 
 DEFAULT_HEADERS = {"User-Agent": USER_AGENT, "Accept": "*/*", "Accept-Encoding": ACCEPT_ENCODING}
 _DEFAULTS = DefaultHeaders(DEFAULT_HEADERS)

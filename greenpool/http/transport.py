@@ -1,7 +1,5 @@
 """One attempt: borrow a connection, send a request, read its reply, and restore."""
 
-from __future__ import annotations
-
 from http.client import HTTPException
 from time import monotonic
 

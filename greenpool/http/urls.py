@@ -1,7 +1,5 @@
 """A call's URL and query, as programs write them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

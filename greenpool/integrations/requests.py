@@ -1,7 +1,5 @@
 """requests on greenpool."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

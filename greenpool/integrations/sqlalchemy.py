@@ -5,8 +5,6 @@ the isolation level. The queue, the cap, deadlines, liveness, expiry and the ses
 greenpool's.
 """
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping

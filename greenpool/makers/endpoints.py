@@ -1,7 +1,5 @@
 """Where a maker's connections go: to a name's addresses, to ``endpoints=``, or to a Unix socket."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import re
@@ -12,6 +10,7 @@ from math import inf
 from typing import Any
 
 from gevent import Timeout
+from gevent.socket import socket
 
 from greenpool.balancing.membership import Answer, Target
 from greenpool.balancing.routing import Source, current_route
@@ -19,9 +18,9 @@ from greenpool.core.redact import redact
 from greenpool.wire import dns, tcp
 
 #: ``"host:port"``, ``"[::1]:port"``, ``(host, port)``, or a host alone for the origin's port.
-Endpoint = str | tuple[str, int | str]
+type Endpoint = str | tuple[str, int | str]
 #: A list, or a function that gives one for an origin. ``None`` leaves it to DNS.
-EndpointsOption = Iterable[Endpoint] | Callable[[str], Iterable[Endpoint] | None] | None
+type EndpointsOption = Iterable[Endpoint] | Callable[[str], Iterable[Endpoint] | None] | None
 
 #: Seconds after which each is asked again, while the origin is in use.
 DNS_INTERVAL = 4.5
@@ -47,7 +46,9 @@ class Endpoints:
         self._unix_socket = unix_socket
         self._given = endpoints if endpoints is None or callable(endpoints) else _listed(endpoints)
 
-    def connect(self, origin: str, host: str, port: int, kind: type[tcp.SocketT]) -> tcp.SocketT:
+    def connect[SocketT: socket](
+        self, origin: str, host: str, port: int, kind: type[SocketT]
+    ) -> SocketT:
         """Connect to an endpoint of ``origin``. Yields, with no time limit."""
         if self._unix_socket is not None:
             return tcp.connect_unix(self._unix_socket, kind)

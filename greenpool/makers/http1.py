@@ -1,7 +1,5 @@
 """HTTP/1.1 connections with urllib3's interface."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

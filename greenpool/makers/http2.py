@@ -1,10 +1,8 @@
 """HTTP/2 connections, each shared by many borrowers."""
 
-from __future__ import annotations
-
 import os
 from functools import partial
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict, Unpack
 
 from greenpool.core.connection import Connection
 from greenpool.hubs import post, weakly
@@ -19,9 +17,6 @@ from greenpool.wire.messages import Outcome
 from greenpool.wire.origins import Origin, origin_of
 from greenpool.wire.threads import is_current, shut_down
 from greenpool.wire.tls import Cert, Verify
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 #: How many origins that have asked for HTTP/1.1 are remembered.
 _MAX_FALLBACKS = 4096

@@ -1,7 +1,5 @@
 """What the HTTP makers share: their settings, and urllib3's interface over an exchange."""
 
-from __future__ import annotations
-
 import math
 import os
 import re
@@ -33,7 +31,7 @@ from greenpool.wire.tls import Cert, TLSSettings, Verify
 from greenpool.wire.urllib3_reply import Urllib3Response
 
 #: A proxy's URL, or a function that gives one, or ``None``, for an origin.
-Proxy = str | Callable[[str], str | None] | None
+type Proxy = str | Callable[[str], str | None] | None
 
 USER_AGENT = "greenpool"
 

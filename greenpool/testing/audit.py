@@ -1,7 +1,5 @@
 """The promises of a pool as a whole, checked from outside. Nothing here yields."""
 
-from __future__ import annotations
-
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, fields

@@ -1,7 +1,5 @@
 """One greenlet of a soak: it borrows, uses, holds, restores and pauses, and is killed at random."""
 
-from __future__ import annotations
-
 import math
 import random
 from dataclasses import dataclass, field

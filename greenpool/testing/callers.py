@@ -1,7 +1,5 @@
 """All the greenlets that call during a soak: a fixed number that loop, or arrivals at a rate."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from time import monotonic

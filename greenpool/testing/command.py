@@ -1,7 +1,5 @@
 """``python -m greenpool soak``."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import logging

@@ -1,7 +1,5 @@
 """A TCP relay that can be told to behave like a bad network."""
 
-from __future__ import annotations
-
 import math
 import struct
 import time
@@ -176,7 +174,7 @@ class _Link:
         self._tasks.kill(block=False)
         self._tasks.spawn(self._swallow)
 
-    def reset(self) -> gevent.Greenlet[..., None]:
+    def reset(self) -> "gevent.Greenlet[..., None]":  # noqa: UP037 - generic only in stubs
         """Begin a reset, and return the greenlet that completes it."""
         self._broken = True
         self._ended.set()

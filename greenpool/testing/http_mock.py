@@ -1,7 +1,5 @@
 """Answers for a client's calls, with no network."""
 
-from __future__ import annotations
-
 import re
 import socket
 import ssl
@@ -10,7 +8,7 @@ from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 from urllib.parse import parse_qsl, unquote
 
 import gevent
@@ -20,13 +18,10 @@ from greenpool.http import ConnectFailed, Request, RequestError, Response, Send,
 from greenpool.http.errors import FAILURES, translate
 from greenpool.hubs import for_timer
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
 _WHILE_CONNECTING = (ConnectionRefusedError, socket.gaierror, ssl.SSLCertVerificationError)
 
-Url = str | re.Pattern[str]
-_Query = tuple[tuple[str, str], ...]
+type Url = str | re.Pattern[str]
+type _Query = tuple[tuple[str, str], ...]
 
 
 class UnexpectedRequest(AssertionError):

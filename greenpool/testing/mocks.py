@@ -1,7 +1,5 @@
 """Connections that need no network."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from itertools import count

@@ -1,7 +1,5 @@
 """A soak's timeline as a picture. It needs matplotlib, which is the ``plot`` extra."""
 
-from __future__ import annotations
-
 import os
 
 from matplotlib.backend_bases import FigureCanvasBase

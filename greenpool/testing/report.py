@@ -1,7 +1,5 @@
 """What a soak found, and the fixed-size tallies that it is drawn from."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -150,7 +148,7 @@ class Timeline:
         if self._added % self._stride:
             sample = _merge(samples.pop(), sample)
         elif len(samples) == _MAX_SAMPLES:
-            samples[:] = map(_merge, samples[::2], samples[1::2])
+            samples[:] = map(_merge, samples[::2], samples[1::2], strict=True)
             self._stride *= 2
         samples.append(sample)
         self._added += 1

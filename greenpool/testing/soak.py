@@ -1,7 +1,5 @@
 """Many greenlets on one pool, with the pool's promises checked as they run."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field

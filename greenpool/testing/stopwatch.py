@@ -1,7 +1,5 @@
 """Times a connect by the pool's rule, with a clock that is not the pool's."""
 
-from __future__ import annotations
-
 from time import monotonic
 
 from gevent import get_hub, getcurrent

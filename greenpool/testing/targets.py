@@ -1,7 +1,5 @@
 """What the soak command runs on: a named mock, a real server, or the user's own maker."""
 
-from __future__ import annotations
-
 import random
 import re
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from greenpool import makers
 from greenpool.core.connection import ConnectionMaker
 from greenpool.core.redact import redact
 from greenpool.testing.mocks import MockConnection, MockMaker
+lazy from greenpool.wire.tls import TLSSettings
 
 MOCKS = {
     "keepalive": "never fails",
@@ -68,8 +67,6 @@ def real_target(
         )
     context = None
     if ca is not None:
-        from greenpool.wire.tls import TLSSettings
-
         context = TLSSettings(ca).context()
     maker = makers.SocketMaker(ssl_context=context)
     if send is None:

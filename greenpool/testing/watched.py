@@ -1,20 +1,16 @@
 """A wrapper for any maker, which sees what a pool does to each connection."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from gevent import get_hub, getcurrent
 
 from greenpool.balancing.endpoint import Outcome
 from greenpool.core.connection import Connection, ConnectionMaker, address_of, origin_of
 from greenpool.testing.stopwatch import Stopwatch
-
-T = TypeVar("T")
 
 
 class WatchedMaker:
@@ -65,7 +61,7 @@ class WatchedMaker:
         self.open.add(connection)
         return connection
 
-    def without_yielding(self, hook: Callable[[], T], name: str) -> T:
+    def without_yielding[T](self, hook: Callable[[], T], name: str) -> T:
         """Call ``hook``. If a callback that was queued before it has run, then it yielded."""
         if not self._turn_counted:
             self._turn_counted = True

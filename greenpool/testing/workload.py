@@ -1,7 +1,5 @@
 """What the callers of a soak do, and when."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Sending a client's calls to a WSGI app in this process."""
 
-from __future__ import annotations
-
 import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +10,7 @@ from urllib.parse import unquote
 from greenpool.http import Headers, Request, Response, Upload
 from greenpool.wire.decoding import decoded
 
-App = Callable[[dict[str, Any], Any], Iterable[bytes]]
+type App = Callable[[dict[str, Any], Any], Iterable[bytes]]
 
 
 class WSGITransport:

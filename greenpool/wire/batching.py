@@ -5,8 +5,6 @@ and a server on the same machine is woken for each request. In a burst of calls 
 their cost. A request that is not part of a burst is never held back.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from time import monotonic
 from typing import Any

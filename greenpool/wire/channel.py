@@ -4,8 +4,6 @@ This module reaches inside gevent's sockets. Going straight to the non-blocking 
 watchers saves a third of a small exchange, and lets one wait cover reading and writing.
 """
 
-from __future__ import annotations
-
 import _socket
 import errno
 import math

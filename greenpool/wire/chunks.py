@@ -1,7 +1,5 @@
 """Decoding HTTP/1.1's chunked bodies, with llhttp."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from functools import partial
 

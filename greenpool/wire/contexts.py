@@ -1,7 +1,5 @@
 """Sharing TLS contexts: one for each setting, and yet an ALPN list for each connection."""
 
-from __future__ import annotations
-
 import os
 import ssl
 from collections.abc import Callable, Hashable, Iterator, Sequence

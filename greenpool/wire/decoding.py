@@ -1,7 +1,5 @@
 """Undoing ``Content-Encoding``, in bounded steps and to the very end."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, Protocol

@@ -1,7 +1,5 @@
 """Reaching an HTTP origin: TLS and tunnels, over a socket that is connected already."""
 
-from __future__ import annotations
-
 import math
 import ssl
 from collections.abc import Sequence

@@ -7,8 +7,6 @@ The system's resolver runs on native threads that end soon after the last questi
 own ten would be filled by ten dead names, and would outlive a short-lived thread that used them.
 """
 
-from __future__ import annotations
-
 import _socket
 import copy
 from _queue import Empty, SimpleQueue  # the native ones, whatever is patched
@@ -28,7 +26,7 @@ from greenpool.locking import lock
 from greenpool.lookups import awaiting_dns
 from greenpool.threads import start_native_thread, thread_of
 
-Address = tuple[int, tuple[Any, ...]]  # a family, and what ``connect`` takes
+type Address = tuple[int, tuple[Any, ...]]  # a family, and what ``connect`` takes
 
 #: Seconds after which a lookup is slow. It is repeated then, and once more after four times that.
 SLOW = 0.25

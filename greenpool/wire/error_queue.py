@@ -8,8 +8,6 @@ themselves. Any other library that uses OpenSSL, such as libpq, may leave errors
 Handshakes need no help, because OpenSSL empties the queue for them. Nothing here yields.
 """
 
-from __future__ import annotations
-
 import _ssl
 import ssl
 from collections.abc import Callable
@@ -41,7 +39,7 @@ def _by_failing() -> Callable[[], object]:
 
 try:
     _clear = _openssls_own()
-except (AttributeError, ImportError, OSError):  # this Python hides OpenSSL's functions
+except AttributeError, ImportError, OSError:  # this Python hides OpenSSL's functions
     _clear = _by_failing()
 
 

@@ -1,13 +1,11 @@
 """Request bodies: their pieces, their length, and how the two go on the wire."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-Piece = bytes | memoryview
-Body = bytes | Iterable[Piece] | None
+type Piece = bytes | memoryview
+type Body = bytes | Iterable[Piece] | None
 
 #: How much of a file is read at a time.
 BLOCK_SIZE = 256 * 1024

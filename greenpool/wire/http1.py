@@ -1,7 +1,5 @@
 """HTTP/1.1 on one connection."""
 
-from __future__ import annotations
-
 import math
 import re
 import ssl

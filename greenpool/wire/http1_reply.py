@@ -1,7 +1,5 @@
 """Reading HTTP/1 replies. llhttp checks every head."""
 
-from __future__ import annotations
-
 import io
 import math
 import re

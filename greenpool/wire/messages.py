@@ -4,8 +4,6 @@ Header fields travel as text, one ``"Name: value\\r\\n"`` per field, each charac
 That is what HTTP/1.1 sends, and it lets a field that nobody asks for cost nothing.
 """
 
-from __future__ import annotations
-
 import io
 import math
 import re
@@ -28,7 +26,7 @@ EARLY_LIMIT = 256 * 1024 * 1024
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
 
 #: How a server did in one exchange. ``None``: it was not put to the test.
-Outcome = Literal["answered", "failed", "abandoned"] | None
+type Outcome = Literal["answered", "failed", "abandoned"] | None
 
 _is_token = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _find_unsendable = re.compile(r"[^\x01-\x09\x0b\x0c\x0e-\xff]").search

@@ -1,7 +1,5 @@
 """Splitting HTTP URLs into an origin and a request target."""
 
-from __future__ import annotations
-
 import base64
 import re
 import string

@@ -3,8 +3,6 @@
 No borrower ever touches the socket, so no kill can leave half a message on the wire.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from typing import Any

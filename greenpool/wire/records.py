@@ -1,7 +1,5 @@
 """Two ways to read TLS that Python lacks. Both are non-blocking, and look like its SSL object."""
 
-from __future__ import annotations
-
 import ssl
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """A reply's body, as the ``http.client`` response that urllib3 and its users expect to find."""
 
-from __future__ import annotations
-
 import io
 import math
 from collections import deque
@@ -96,7 +94,7 @@ class CountedFile(ReplyFile):
 
     length: int
     reply: Http1Reply
-    _reader: io.BytesIO | io.BufferedReader[_Source] | None = None
+    _reader: io.BufferedIOBase | None = None
 
     def read(self, size: int | None = -1, /) -> bytes:
         if self.ended:
@@ -126,7 +124,7 @@ class CountedFile(ReplyFile):
         self.ended = not self.length
         return data
 
-    def _open(self, size: int) -> io.BytesIO | io.BufferedReader[_Source]:
+    def _open(self, size: int) -> io.BufferedIOBase:
         if self.reply.complete:
             self._reader = io.BytesIO(self.reply.read_all())
         else:  # only a buffered reader can fill a new ``bytes`` in place, with no copy

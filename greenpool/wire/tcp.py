@@ -1,7 +1,5 @@
 """Opening sockets, and having the kernel notice when their peers are gone."""
 
-from __future__ import annotations
-
 import _socket
 import errno
 import math
@@ -11,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from gevent import select as cooperative
 from gevent import sleep
@@ -21,8 +19,6 @@ from gevent.socket import socket, wait_write
 from greenpool.forking import on_fork, sever
 from greenpool.wire.dns import Address, resolve
 
-SocketT = TypeVar("SocketT", bound=socket)
-
 #: Milliseconds that an address gets before the next is tried beside it, as RFC 8305 advises.
 STAGGER = 250
 
@@ -31,7 +27,7 @@ _native_poll = get_original("select", "poll") if hasattr(select, "poll") else No
 _IN_PROGRESS = (0, errno.EINPROGRESS, errno.EWOULDBLOCK)
 
 
-def keep_from_children(sock: SocketT) -> SocketT:
+def keep_from_children[SocketT: socket](sock: SocketT) -> SocketT:
     """Have any forked child cut off from ``sock``, whoever holds it at the time."""
     on_fork(sock, _sever)
     return sock
@@ -41,7 +37,7 @@ def _sever(sock: socket) -> None:
     sever(sock.fileno())
 
 
-def connect(
+def connect[SocketT: socket](
     host: str,
     port: int,
     kind: type[SocketT],
@@ -54,7 +50,7 @@ def connect(
     return connect_first([(host, port)], kind, prepare)[0]
 
 
-def connect_first(
+def connect_first[SocketT: socket](
     targets: Sequence[tuple[str, int]],
     kind: type[SocketT],
     prepare: Callable[[SocketT], None] | None = None,
@@ -104,7 +100,7 @@ def _settled(descriptors: list[int], milliseconds: int | None) -> list[int]:
     return [descriptor for descriptor, _ in poller.poll(milliseconds)]
 
 
-def _begin(
+def _begin[SocketT: socket](
     kind: type[SocketT], family: int, address: Any, prepare: Callable[[SocketT], None] | None
 ) -> SocketT:
     sock = keep_from_children(kind(family, _socket.SOCK_STREAM))
@@ -121,7 +117,7 @@ def _begin(
     return sock
 
 
-def connect_unix(path: str, kind: type[SocketT]) -> SocketT:
+def connect_unix[SocketT: socket](path: str, kind: type[SocketT]) -> SocketT:
     """Connect to a Unix socket. Yields, with no time limit."""
     sock = keep_from_children(kind(_socket.AF_UNIX, _socket.SOCK_STREAM))
     try:
@@ -168,7 +164,7 @@ def corked(sock: Any) -> Iterator[None]:
 def _set_tcp_option(sock: Any, name: str, value: int) -> None:
     try:
         sock.setsockopt(_socket.IPPROTO_TCP, getattr(_socket, name), value)
-    except (AttributeError, OSError):  # not on this platform, not TCP, or dead already
+    except AttributeError, OSError:  # not on this platform, not TCP, or dead already
         pass
 
 

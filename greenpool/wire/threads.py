@@ -4,8 +4,6 @@ A gevent socket waits through two watchers, which belong to one thread's event l
 be running, at rest or destroyed, and only its own thread may touch it. Nothing here yields.
 """
 
-from __future__ import annotations
-
 import _socket
 from typing import Any
 

@@ -3,8 +3,6 @@
 The parser itself stays strict about framing, and a connection that needed this is not reused.
 """
 
-from __future__ import annotations
-
 import re
 
 from greenpool.wire.errors import BadReply

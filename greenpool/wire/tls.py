@@ -1,11 +1,9 @@
 """TLS settings, and handshakes that cooperate in any patch order."""
 
-from __future__ import annotations
-
 import os
 import ssl
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import gevent.ssl
 from gevent.monkey import get_original
@@ -16,13 +14,12 @@ from greenpool.wire.error_queue import isolate
 from greenpool.wire.tcp import keep_from_children
 from greenpool.wire.tracking import TrackedSocket, track_io
 
-Path = str | os.PathLike[str]
+type Path = str | os.PathLike[str]
 #: True: the system's authorities. False: none. Or a CA file or folder, or a whole context.
-Verify = bool | Path | ssl.SSLContext
+type Verify = bool | Path | ssl.SSLContext
 #: A file with certificate and key, a pair of files, or a pair and the key's password.
-Cert = Path | tuple[Path, Path | None] | tuple[Path, Path | None, str | bytes]
+type Cert = Path | tuple[Path, Path | None] | tuple[Path, Path | None, str | bytes]
 
-SSLSocketT = TypeVar("SSLSocketT", bound=gevent.ssl.SSLSocket)
 
 #: What every context derives from, whether it was made before patching or after.
 ANY_CONTEXT: type[ssl.SSLContext] = get_original("ssl", "SSLContext")
@@ -101,7 +98,7 @@ def _refuse_to_prompt() -> str:
     raise ValueError("the client key is encrypted: pass cert=(certificate, key, password)")
 
 
-def handshake(
+def handshake[SSLSocketT: gevent.ssl.SSLSocket](
     sock: socket,
     context: ssl.SSLContext,
     hostname: str | None,

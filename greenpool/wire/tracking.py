@@ -1,7 +1,5 @@
 """A gevent socket that knows whether its last exchange was finished."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,5 @@
 """A reply, presented as a urllib3 response."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator
 from typing import Any
 

@@ -1,11 +1,9 @@
 """Waiting on the event loop, and giving it up when there is never a need to wait."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from gevent import get_hub
 
@@ -16,8 +14,6 @@ TURN = 0.005
 _SHORTEST, _LONGEST = 0.001, 1e8
 #: Seconds between searches for overdue waits, for each wait. A search takes a tenth of that.
 _SEARCH_GAP = 1e-6
-
-_T = TypeVar("_T")
 
 
 class Deadlines:
@@ -43,7 +39,7 @@ class Deadlines:
             found = hub.greenpool_deadlines = Deadlines(hub.loop)
         return found
 
-    def wait(self, block: Callable[[], _T], resume: Callable[[None], object], end: float) -> _T:
+    def wait[T](self, block: Callable[[], T], resume: Callable[[None], object], end: float) -> T:
         """Yield in ``block()``, keeping the hub running. At ``end`` it calls ``resume(None)``."""
         waits = self.waits
         try:

@@ -59,6 +59,6 @@ class Traffic:
                 call.served = self.loop.time
                 gevent.sleep(call.work + max(self.paused_until - self.loop.time, 0))
             call.ok = True
-        except (gevent.Timeout, BorrowTimeout, KeyError):
+        except gevent.Timeout, BorrowTimeout, KeyError:
             pass
         call.ended = self.loop.time

@@ -94,7 +94,7 @@ def test_a_forked_child_gets_connections_of_its_own(front, patch):
     assert run_python(script, front.url) == "0 True\n"
 
 
-class Path(str, enum.Enum):
+class Path(str, enum.Enum):  # noqa: UP042 - unlike a StrEnum, it prints as its name
     USERS = "/users"
 
 

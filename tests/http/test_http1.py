@@ -3,7 +3,6 @@
 import gzip
 import io
 import itertools
-import re
 import struct
 import tracemalloc
 
@@ -261,9 +260,7 @@ def test_a_sloppy_reply_reads_as_it_does_in_urllib3(direct, server, name):
     def others(headers):
         """Framing that is repeated or overruled is shown once, as it was understood."""
         framing = ("content-length", "transfer-encoding")
-        pairs = [(key, value) for key, value in headers.items() if key.lower() not in framing]
-        # Older versions of urllib3 leave a fold in.
-        return [(key, re.sub(r"\r\n\s+", " ", value)) for key, value in pairs]
+        return [(key, value) for key, value in headers.items() if key.lower() not in framing]
 
     server.answer(*[[SLOPPY[name], HANG_UP]] * 2)
     with urllib3.PoolManager(retries=False, timeout=30) as manager:

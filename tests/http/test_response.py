@@ -6,13 +6,13 @@ import gzip
 import json
 import pickle
 import zlib
+from compression import zstd
 from datetime import timedelta
 
 import brotli
 import gevent
 import pytest
 from gevent.event import Event
-from urllib3.response import zstd
 
 from greenpool.http import HTTPError, LimitExceeded, Response, Timings, TransferError
 from tests.http.support import CHUNKED, HANG_UP, LAST_CHUNK, chunk, redirect, reply, stall

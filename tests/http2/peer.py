@@ -17,7 +17,7 @@ PATIENCE = 20
 
 @dataclass
 class Stream:
-    peer: "Peer"
+    peer: Peer
     id: int
     fields: list
     #: What the client may still send, and what it has added to ours.

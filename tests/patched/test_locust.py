@@ -4,7 +4,6 @@ import ssl
 from base64 import b64encode
 
 import gevent
-import locust
 import pytest
 import requests
 import trustme
@@ -27,9 +26,8 @@ from tests.support import ScriptedServer, eventually, open_descriptors
 
 
 def on(*peers):
-    """Run a test on GreenpoolUser, and on ``peers`` unless they predate some of what it checks."""
-    is_recent = tuple(map(int, locust.__version__.split(".")[:2])) >= (2, 49)
-    return pytest.mark.parametrize("base", [GreenpoolUser, *(peers if is_recent else ())])
+    """Run a test on GreenpoolUser, and on ``peers``."""
+    return pytest.mark.parametrize("base", [GreenpoolUser, *peers])
 
 
 every_user = on(HttpUser, FastHttpUser)

@@ -3,11 +3,11 @@
 import gzip
 import math
 import zlib
+from compression import zstd
 from types import SimpleNamespace
 
 import brotli
 import pytest
-from urllib3.response import zstd
 
 from greenpool.wire.decoding import decoded
 from greenpool.wire.errors import BadReply

@@ -53,7 +53,7 @@ def leave_error():
     """Fails as another library that uses OpenSSL might."""
     try:
         open_file = ctypes.PyDLL(_ssl.__file__).BIO_new_file
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         pytest.skip("this Python hides OpenSSL's functions")
     yield lambda: open_file(b"/no/such/file", b"r")
     error_queue._clear()

@@ -184,7 +184,7 @@ def test_an_exchange_says_how_the_server_did(pool_to, answer, body, outcome):
             try:
                 raw.request("PUT", "/", body and body())
                 raw.getresponse()
-            except (OSError, ProtocolError):
+            except OSError, ProtocolError:
                 pass
         assert raw.exchange.outcome() == outcome
 

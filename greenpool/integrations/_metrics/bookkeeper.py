@@ -1,7 +1,5 @@
 """Which pools have been heard from, and which series each one feeds."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Which pools and origins get series of their own."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter
@@ -10,9 +8,9 @@ from pathlib import Path
 from greenpool.balancing import EndpointHealth
 
 #: The values of ``pool`` and ``origin``.
-Labels = tuple[str, str]
+type Labels = tuple[str, str]
 #: Those, and then ``endpoint`` and ``state``.
-EndpointLabels = tuple[str, str, str, str]
+type EndpointLabels = tuple[str, str, str, str]
 
 #: Stands for every name, origin or endpoint beyond the limits.
 OTHER = "(other)"

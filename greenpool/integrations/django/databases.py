@@ -1,7 +1,5 @@
 """The pools behind Django's connections, of which there is one per greenlet and alias."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from operator import itemgetter

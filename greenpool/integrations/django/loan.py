@@ -1,7 +1,5 @@
 """A loan that ends with the greenlet that took it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

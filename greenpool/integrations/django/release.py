@@ -1,7 +1,5 @@
 """``POOL["release"] = "transaction"``: holding a connection only while it is needed."""
 
-from __future__ import annotations
-
 import re
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """Makes one of Django's ``DatabaseWrapper`` classes borrow and restore."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from typing import Any
 

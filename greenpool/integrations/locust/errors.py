@@ -4,8 +4,6 @@ Locust gives each distinct ``repr`` a row, so these hold no times, counts or var
 are also requests' errors, which is what locustfiles catch.
 """
 
-from __future__ import annotations
-
 import re
 from urllib.parse import urlsplit
 

@@ -1,16 +1,12 @@
 """The pools behind one user's requests, or behind those of all the users who share them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from requests.utils import select_proxy
 
 from greenpool.core.router import ConnectionPool
 from greenpool.http import Client
-
-T = TypeVar("T")
 
 
 class Route(NamedTuple):
@@ -88,7 +84,7 @@ class Pools:
                 client.close()
 
 
-def _twin(original: T) -> T:
+def _twin[T](original: T) -> T:
     """Return a shallow copy. One from ``copy`` is larger, and slower to read attributes from."""
     twin = object.__new__(type(original))
     for name, value in vars(original).items():

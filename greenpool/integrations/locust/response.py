@@ -1,14 +1,12 @@
 """What a user's request returns."""
 
-from __future__ import annotations
-
 import io
 import json
 from collections.abc import Iterator, Mapping
 from copy import copy
 from functools import cached_property
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from locust.exception import CatchResponseError, LocustError, ResponseError
 from requests import PreparedRequest
@@ -19,9 +17,6 @@ from greenpool.http import Cookies, RequestError, Response
 from greenpool.http.bodies import encode_body
 from greenpool.integrations.locust.errors import summarize
 from greenpool.integrations.locust.text_bodies import has_text_body
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 
 class _Body(io.RawIOBase):
@@ -99,7 +94,7 @@ class LocustResponse(Response):
         self.close()
 
     @cached_property
-    def _file(self) -> io.BufferedReader[_Body]:
+    def _file(self) -> io.BufferedIOBase:
         # It reads through a copy, since a cycle would keep a dropped stream's connection.
         return io.BufferedReader(_Body(copy(self).iter_content()))
 

@@ -1,7 +1,5 @@
 """``max_retries``, which as with FastHttpUser gives each try the whole timeout."""
 
-from __future__ import annotations
-
 from functools import partial
 from time import monotonic
 

@@ -1,7 +1,5 @@
 """A session's settings as requests has them, and the clients that carry them out."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from copy import copy

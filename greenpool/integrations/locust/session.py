@@ -1,15 +1,14 @@
 """A user's ``self.client``: it makes requests and reports them to Locust."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import finalize
 
 import gevent
+from locust import User
 
 from greenpool.http import ClientClosed, InvalidRequest, RequestError, Response
 from greenpool.hubs import post
@@ -17,10 +16,6 @@ from greenpool.integrations.locust.errors import bad_status, has_malformed_host
 from greenpool.integrations.locust.pools import Pools
 from greenpool.integrations.locust.response import FailedResponse, LocustResponse, describe_request
 from greenpool.integrations.locust.sender import Sender, without_login
-
-if TYPE_CHECKING:
-    from locust import User
-
 
 #: The name and type of the row in Locust's statistics that holds the waits for a connection.
 WAIT_ROW = ("(waiting for a connection)", "WAIT")

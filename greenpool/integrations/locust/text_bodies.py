@@ -1,7 +1,5 @@
 """Text and forms stay text in ``request.body``, as they do with Locust's own users."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 from typing import Any

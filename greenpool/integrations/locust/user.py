@@ -1,29 +1,22 @@
 """The user class, and how its attributes become a session."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from ssl import SSLContext
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+from gevent import Greenlet
+from gevent.pool import Group
 from locust import FastHttpUser, User
+from locust.env import Environment
 from locust.exception import StopTest
 
-from greenpool.core.options import check_count, check_seconds
+from greenpool.core.options import PoolOptions, check_count, check_seconds
 from greenpool.integrations.locust.pools import Blueprint, Pools
 from greenpool.integrations.locust.session import GreenpoolSession
 from greenpool.wire.private.locust import USERS
-
-if TYPE_CHECKING:
-    from ssl import SSLContext
-
-    from gevent import Greenlet
-    from gevent.pool import Group
-    from locust.env import Environment
-
-    from greenpool.core.options import PoolOptions
-    from greenpool.wire.tls import Cert, Verify
+from greenpool.wire.tls import Cert, Verify
 
 USERS.require()
 
@@ -87,7 +80,7 @@ class GreenpoolUser(User):
         if self.proxy_host:
             client.proxies["all"] = f"http://{self.proxy_host}:{self.proxy_port or 80}"
 
-    def start(self, group: Group) -> Greenlet[..., None]:
+    def start(self, group: Group) -> "Greenlet[..., None]":  # noqa: UP037 - generic only in stubs
         """Start the user. However it ends, its connections are closed after ``on_stop``."""
         greenlet: Greenlet[..., None] = super().start(group)
         greenlet.link(self._session._user_ended)

@@ -1,7 +1,5 @@
 """A listener that turns pools' events and figures into OpenTelemetry metrics."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

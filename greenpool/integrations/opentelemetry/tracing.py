@@ -1,7 +1,5 @@
 """Client spans, by OpenTelemetry's stable conventions for HTTP."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote_plus

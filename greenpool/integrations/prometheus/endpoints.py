@@ -1,7 +1,5 @@
 """The gauge of endpoints' health, whose series come and go with their addresses."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from prometheus_client import CollectorRegistry, Gauge, Metric

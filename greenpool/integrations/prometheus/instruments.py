@@ -1,7 +1,5 @@
 """The catalog's metrics, as prometheus_client has them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram

@@ -1,7 +1,5 @@
 """The listener, and the endpoint that Prometheus scrapes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from time import monotonic

@@ -1,7 +1,5 @@
 """prometheus_client's multiprocess mode, in which each process writes files to one directory."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass

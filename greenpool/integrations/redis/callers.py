@@ -1,7 +1,5 @@
 """Telling apart callers who want different things of the pool, and yet make the same call."""
 
-from __future__ import annotations
-
 import sys
 from types import FrameType
 

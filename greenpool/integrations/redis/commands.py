@@ -3,12 +3,10 @@
 A command that is not listed here is taken both to block and to change its connection.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
-Command = Sequence[Any]
+type Command = Sequence[Any]
 
 
 def _names(text: str) -> frozenset[str]:

@@ -1,7 +1,5 @@
 """What one caller sends on a shared connection, and what it gets back."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from redis import exceptions

@@ -7,8 +7,6 @@ anything else it borrows a private one, and is a stock connection on that until 
 
 # mypy: allow-untyped-calls
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any

@@ -1,14 +1,11 @@
 """One server's two pools, with their errors in redis-py's terms."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 
 import redis
 from gevent import get_hub
 
-from greenpool.core.connection import RawT
 from greenpool.core.errors import ConnectError, PoolError
 from greenpool.core.group import PoolGroup
 from greenpool.core.options import PoolOptions
@@ -83,7 +80,7 @@ class Lender:
         self.pools.retire_all()
 
 
-def borrow(pool: URIPool[RawT]) -> Token[RawT]:
+def borrow[RawT](pool: URIPool[RawT]) -> Token[RawT]:
     """May yield."""
     try:
         return pool.borrow()

@@ -1,7 +1,5 @@
 """Connecting to Redis. greenpool opens the socket, and redis-py logs in on it."""
 
-from __future__ import annotations
-
 import math
 import os
 import re
@@ -23,12 +21,12 @@ from greenpool.wire.channel import Channel
 from greenpool.wire.contexts import cached_context
 from greenpool.wire.threads import hang_up
 
-#: Seconds of silence that end a wait on a shared connection, where redis-py would wait for ever.
+#: Seconds that a dead peer may go unnoticed, where ``socket_timeout`` sets no limit.
 READ_TIMEOUT = 60.0
 
 _QUOTES_ARGUMENTS = re.compile("(.*?), with args beginning with")
 
-Address = tuple[str, int]
+type Address = tuple[str, int]
 
 
 class Dialer:
@@ -101,7 +99,6 @@ class Dialer:
         return tls.handshake(sock, context, login.host.rstrip("."), gevent.ssl.SSLSocket)
 
     def _context(self, login: Any) -> ssl.SSLContext:
-        # Before redis-py 6, a certificate was by default accepted for any host.
         check_hostname = self.settings.get("ssl_check_hostname", True)
         include = tuple(self.settings.get("ssl_include_verify_flags") or ())
         exclude = tuple(self.settings.get("ssl_exclude_verify_flags") or ())
@@ -143,8 +140,7 @@ class SharedMaker:
 
     def make_connection(self, uri: str) -> SharedConnection:
         channel, login = self._dialer.open()
-        unlimited = self._dialer.settings.get("socket_timeout", READ_TIMEOUT) is None
-        timeout = math.inf if unlimited else channel.timeout
+        timeout = math.inf if login.socket_timeout is None else channel.timeout
         try:
             return SharedConnection(channel, login, place_of(login), timeout)
         except BaseException:

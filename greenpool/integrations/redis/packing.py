@@ -2,8 +2,6 @@
 
 # mypy: allow-untyped-calls
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any

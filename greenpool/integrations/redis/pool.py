@@ -1,14 +1,13 @@
 """The pool that redis-py is given."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 from weakref import WeakSet
 
 import redis
+from redis.maint_notifications import MaintNotificationsConfig
 
 from greenpool.core.errors import PoolError
 from greenpool.core.options import Options
@@ -19,14 +18,10 @@ from greenpool.integrations.redis.lender import Lender, translate
 from greenpool.integrations.redis.maker import Address, Dialer, place_of
 from greenpool.integrations.redis.settings import (
     drop_unusable,
-    no_maintenance_notices,
     refusal,
     take_options,
 )
 from greenpool.wire.private.redis import CONNECTIONS
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 #: How many released handles are kept, since making one costs as much as several commands.
 _SPARE_HANDLES = 2048
@@ -62,7 +57,8 @@ class ConnectionPool(redis.ConnectionPool):
         options.setdefault("connect_timeout", max(both, Options().connect_timeout))
         self._dialer = Dialer(connection_class, self._locator())
         self._lender = Lender(self._uri(sample), self._dialer, options)
-        super().__init__(connection_class, **keywords, **no_maintenance_notices())
+        no_notices = MaintNotificationsConfig(enabled=False)
+        super().__init__(connection_class, maint_notifications_config=no_notices, **keywords)
         self.max_connections = options["max_size"]  # type: ignore[assignment]
 
     @classmethod

@@ -1,7 +1,5 @@
 """A connection that one caller has to itself, and on which redis-py's own code does the I/O."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,11 +1,8 @@
 """Sorting a pool's keywords into greenpool's options, redis-py's settings, and the refused."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, cast
 
-import redis
 from redis.connection import DefaultParser
 
 from greenpool.core.options import PoolOptions, check_count
@@ -62,11 +59,3 @@ def drop_unusable(keywords: dict[str, Any]) -> None:
     keywords.pop("oss_cluster_maint_notifications_handler", None)
     if getattr(keywords.pop("maint_notifications_config", None), "enabled", None) is True:
         raise refusal("maint_notifications_config", "it does not act on maintenance notices")
-
-
-def no_maintenance_notices() -> dict[str, Any]:
-    """Return the keywords that turn them off in a pool of redis-py 7 or later."""
-    notices = getattr(redis, "maint_notifications", None)
-    return (
-        {"maint_notifications_config": notices.MaintNotificationsConfig(False)} if notices else {}
-    )

@@ -5,8 +5,6 @@ the reading, and any writing that has to wait. A caller that leaves only marks i
 keeps its place in the queue, so no kill or timeout can shift a reply to someone else.
 """
 
-from __future__ import annotations
-
 import sys
 from collections import deque
 from itertools import chain
@@ -59,7 +57,7 @@ class SharedConnection(Connection[None]):
         #: True exactly while it is at rest.
         self.movable = True
         #: The server refused RESP3, and redis-py settled for RESP2.
-        self.fell_back: bool = getattr(login, "_resp2_fallback", False)
+        self.fell_back: bool = login._resp2_fallback
         self._channel = channel
         self._place = place
         self._timeout = timeout

@@ -4,8 +4,6 @@ From Redis 7, WAIT covers what the server had done by its own connection's last 
 Before that, it covers what the server had done by its connection's last command of any kind.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,6 @@
 """urllib3's connections, which connect within a time limit and end their own loans."""
 
-from __future__ import annotations
-
+import sys
 import weakref
 from contextlib import nullcontext
 from functools import cache
@@ -12,7 +11,6 @@ import gevent
 from urllib3.util import Timeout
 
 from greenpool.core.connection import Connection
-from greenpool.core.loans import current_error
 from greenpool.core.token import Token
 from greenpool.core.uri_pool import URIPool
 from greenpool.hubs import FOREVER
@@ -105,7 +103,7 @@ class ConnectionMixin(ExchangeMixin):
         """End the loan, if there is one, keeping the connection only if it is clean. May yield."""
         if self._loan is None:
             return
-        if type(current_error()) is GeneratorExit:  # perhaps a dropped stream's finalizer
+        if type(sys.exception()) is GeneratorExit:  # perhaps a dropped stream's finalizer
             self.discard_soon()
             return
         (pool, token), self._loan = self._loan, None

@@ -1,7 +1,5 @@
 """urllib3's TLS contexts, built by urllib3 but once per setting, and loaded once."""
 
-from __future__ import annotations
-
 import _ssl
 import os
 import ssl

@@ -1,7 +1,5 @@
 """Mending libraries that were imported before gevent patched the process."""
 
-from __future__ import annotations
-
 import queue
 import ssl
 import sys

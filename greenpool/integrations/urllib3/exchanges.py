@@ -5,8 +5,6 @@ There are two ways to send a request, and two to present a reply: directly, or t
 sees the reply, and only that parser says whether the connection can be used again.
 """
 
-from __future__ import annotations
-
 import http.client
 import math
 from collections.abc import Mapping

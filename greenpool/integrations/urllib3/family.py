@@ -1,7 +1,5 @@
 """The greenpool pools behind a manager, an adapter or the patch."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

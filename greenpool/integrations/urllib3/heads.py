@@ -1,7 +1,5 @@
 """The heads of requests: writing a plain one as urllib3 would, and checking one that it wrote."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from itertools import starmap
@@ -40,7 +38,7 @@ def plain_fields(
         return None
     try:
         given = "".join(starmap(field_line, _pairs_of(headers)))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     lowered = "\n" + given.lower()
     if given and (SKIP_HEADER in given or _find_special(lowered)):

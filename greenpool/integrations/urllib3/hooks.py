@@ -1,7 +1,5 @@
 """Skipping a library's code, and noticing when a program has replaced what would be skipped."""
 
-from __future__ import annotations
-
 import _socket
 import http.client
 from collections.abc import Callable
@@ -93,7 +91,8 @@ class Watch:
             functions = self._look(self._roots)
         except AttributeError:  # something on the way has been replaced
             return False
-        if not all(map(is_, functions, self._seen)):  # a proxy would pass for equal
+        # By identity, since a proxy would pass for equal.
+        if not all(map(is_, functions, self._seen, strict=False)):
             self._untouched = all(
                 is_original(function) and function.__name__ in path.split(".")
                 for path, function in zip(self._paths, functions, strict=False)

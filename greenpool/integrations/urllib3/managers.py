@@ -1,7 +1,5 @@
 """urllib3's managers, for explicit use."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -47,7 +45,7 @@ def remembering_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
     def connection_from_context(manager: Any, request_context: dict[str, Any]) -> Any:
         try:
             key = _key_for(manager, request_context)
-        except (KeyError, TypeError):  # a setting that cannot be hashed, or one to complain of
+        except KeyError, TypeError:  # a setting that cannot be hashed, or one to complain of
             key = None
         if not key:
             return stock(manager, request_context)
@@ -57,7 +55,7 @@ def remembering_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
                 pools = manager.pools._container
                 pools.move_to_end(key)
                 return pools[key]
-            except (AttributeError, KeyError):
+            except AttributeError, KeyError:
                 pass
         return find(key, request_context=request_context)
 

@@ -1,11 +1,9 @@
 """Putting every urllib3 pool in the process on greenpool."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any, Unpack
 
 import gevent.events
 from urllib3 import HTTPConnectionPool, PoolManager
@@ -19,9 +17,6 @@ from greenpool.integrations.urllib3.pools import PoolMixin, adopt
 from greenpool.integrations.urllib3.support import is_supported
 from greenpool.integrations.urllib3.urls import SHORTCUTS
 from greenpool.wire.private.requests import HELPERS
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 SHARED_IDLE_TIMEOUT = 2.0
 

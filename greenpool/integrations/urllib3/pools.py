@@ -1,7 +1,5 @@
 """urllib3's pools, with greenpool in place of their queues."""
 
-from __future__ import annotations
-
 import math
 import re
 import socket

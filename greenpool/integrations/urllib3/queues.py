@@ -1,7 +1,5 @@
 """The queue of a urllib3 pool, which holds no connections while greenpool has them."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from queue import Empty, Full
 from typing import Any

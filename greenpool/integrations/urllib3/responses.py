@@ -1,7 +1,5 @@
 """Responses that give their connections back, even when they are dropped."""
 
-from __future__ import annotations
-
 import http.client
 import io
 import re

@@ -1,7 +1,5 @@
 """Sockets that cooperate in any patch order, and that any thread can finish reading."""
 
-from __future__ import annotations
-
 import _socket
 import errno
 import math

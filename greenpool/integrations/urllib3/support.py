@@ -1,7 +1,5 @@
 """Whether the installed libraries are ones that the drop-in can reach into."""
 
-from __future__ import annotations
-
 from greenpool.wire.private import PrivateNames, gevent, urllib3
 
 _ALWAYS_NEEDED = (urllib3.POOLS, urllib3.CONNECTIONS, urllib3.RESPONSES, gevent.SOCKETS, gevent.TLS)

@@ -1,7 +1,5 @@
 """URLs that are normal already, which urllib3 and requests would take apart for nothing."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a database connection does between loans, whatever its driver."""
 
-from __future__ import annotations
-
 import ctypes
 from operator import attrgetter
 from typing import Any

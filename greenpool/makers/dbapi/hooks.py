@@ -4,8 +4,6 @@ A driver opens its own socket, before the pool has any object to work on. Hooks 
 on the driver itself, and stand aside for every caller that is not a pool.
 """
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import socket

@@ -1,7 +1,5 @@
 """What psycopg and psycopg2 have in common: both wrap libpq, and leave the waiting to us."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection
 from contextlib import suppress

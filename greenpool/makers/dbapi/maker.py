@@ -1,14 +1,12 @@
 """The maker, and the block that commits."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, Generic
+from typing import Any
 
-from greenpool.core.connection import Connection, RawT
+from greenpool.core.connection import Connection
 from greenpool.core.uri_pool import URIPool
 from greenpool.makers.dbapi.connection import DBAPIConnection, OtherConnection
 from greenpool.makers.dbapi.hooks import connecting
@@ -18,7 +16,7 @@ from greenpool.makers.dbapi.server import ConnectionGroup
 _DRIVERS = ("psycopg", "psycopg2", "pymysql")
 
 
-class DBAPIMaker(Generic[RawT]):
+class DBAPIMaker[RawT]:
     """Makes database connections by calling ``connect()``. The pool's URI is only a label.
 
     On PyMySQL, psycopg and psycopg2, ``read_timeout`` bounds each wait for the server, and with
@@ -81,7 +79,7 @@ def _hook_drivers() -> list[Any]:
 
 
 @contextmanager
-def transaction(pool: URIPool[RawT], *, timeout: float | None = None) -> Iterator[RawT]:
+def transaction[RawT](pool: URIPool[RawT], *, timeout: float | None = None) -> Iterator[RawT]:
     """Borrow a connection for one transaction, and commit if the block ends well. Yields.
 
     The block is one transaction even if the connection is set to autocommit. ``timeout`` bounds

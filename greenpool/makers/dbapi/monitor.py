@@ -4,8 +4,6 @@ The work is done on a native thread that lives only while there is some. The cal
 would not do: once its query has timed out, it may end, or never run its hub again.
 """
 
-from __future__ import annotations
-
 import _socket
 import atexit
 from collections.abc import Callable, Hashable
@@ -182,7 +180,7 @@ class Monitor:
                 if not all(job.done for job in jobs):
                     pause = min(pause * 2 + 0.02, 0.5)
                     wait_until(lambda: len(self._jobs) > len(jobs), pause)
-        except (Exception, gevent.GreenletExit):  # stopped, or with no descriptor for the hub
+        except Exception, gevent.GreenletExit:  # stopped, or with no descriptor for the hub
             self._drop_jobs()
         finally:
             if thread is not None:

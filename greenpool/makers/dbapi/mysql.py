@@ -1,7 +1,5 @@
 """What to say to MySQL and MariaDB: how to reset a session, and to find one."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -11,7 +9,7 @@ from greenpool.hubs import wait_until
 from greenpool.makers.dbapi.server import CannotReset
 
 #: Runs SQL, and gives its rows, or ``None`` if the server refuses it. Yields.
-Attempt = Callable[[str], list[Any] | None]
+type Attempt = Callable[[str], list[Any] | None]
 
 READ_ONLY = "SELECT @@global.read_only OR @@global.innodb_read_only"
 

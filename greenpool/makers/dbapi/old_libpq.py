@@ -3,8 +3,6 @@
 Behind PgBouncer, such a request is the only way to stop a statement.
 """
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from collections.abc import Callable
@@ -48,7 +46,7 @@ def _load(path: str) -> Any:
     try:
         library = ctypes.CDLL(path)
         library.PQgetCancel.restype = ctypes.POINTER(_Key)
-    except (OSError, AttributeError):
+    except OSError, AttributeError:
         return None
     return library
 

@@ -1,7 +1,5 @@
 """What to say to PostgreSQL, whichever driver says it: how to reset a session, and to find one."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -12,7 +10,7 @@ from greenpool.hubs import wait_until
 from greenpool.makers.dbapi.server import CannotReset
 
 #: Runs SQL, and gives the last statement's rows, as text. Yields.
-Query = Callable[[str], list[Any]]
+type Query = Callable[[str], list[Any]]
 
 HAS_WRITTEN = "SELECT pg_catalog.txid_current_if_assigned()::text"
 READ_ONLY = """SELECT (pg_catalog.pg_is_in_recovery() OR reset_val = 'on')::int::text

@@ -4,8 +4,6 @@ Its own waiting has no read timeout, and blocks the hub unless gevent patched be
 imported. A pool's connections do their waiting here instead.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -46,8 +44,6 @@ from greenpool.wire.private.psycopg import CONNECTIONS
 
 CONNECTIONS.require()
 
-# What psycopg expects of a wait whose own ``timeout`` has passed. Older versions set none.
-_WaitTimeout = getattr(errors, "_WaitTimeout", errors.ConnectionTimeout)
 # Behind the properties, which would be five more calls at every restore.
 _read_settings = attrgetter(
     *("_autocommit", "_isolation_level", "_read_only", "_deferrable"),
@@ -82,7 +78,7 @@ class _Waits(SocketWaits):
                 pause = max(min(interval, deadline - monotonic()), 0)
                 events = steps.send(events if self._listen(events, pause) else 0)
                 if monotonic() >= deadline:
-                    raise _WaitTimeout("wait timeout expired")
+                    raise errors._WaitTimeout("wait timeout expired")
         except StopIteration as finished:
             return finished.value
         except psycopg.DatabaseError as error:
@@ -205,7 +201,7 @@ class DriverConnection(LibpqConnection):
         raw = self.raw
         raw._adapters = AdaptersMap(self._adapters)
         raw._notice_handlers[:], raw._notify_handlers[:] = self._handlers
-        if getattr(raw, "_notifies_backlog", None):  # older versions keep none
+        if raw._notifies_backlog:
             raw._notifies_backlog.clear()
 
     def send_reset(self) -> None:
@@ -302,7 +298,7 @@ def _wait_to_connect(
             return finished.value
         finally:
             waits.descriptor = -1
-    raise _WaitTimeout("wait timeout expired")
+    raise errors._WaitTimeout("wait timeout expired")
 
 
 def _getaddrinfo(host: str, port: object, **hints: int) -> list[tuple[Any, ...]]:
@@ -313,6 +309,6 @@ hook(psycopg.Connection, "__init__", _initialize)
 wrap_method(psycopg.Cursor, "execute", recording)
 wrap_method(psycopg.Cursor, "executemany", recording)
 hook(waiting, "wait_conn", _wait_to_connect)
-if hasattr(waiting, "wait_connect"):  # in newer versions; it may be C that bypasses ``wait_conn``
-    hook(waiting, "wait_connect", lambda _, *args, **kw: waiting.wait_connect_gen(*args, **kw))
+# psycopg's own may be written in C, which would bypass ``wait_conn``.
+hook(waiting, "wait_connect", lambda _, *args, **kw: waiting.wait_connect_gen(*args, **kw))
 vars(_conninfo_attempts)["socket"] = SocketModule(getaddrinfo=_getaddrinfo)

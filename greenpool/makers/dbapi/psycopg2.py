@@ -4,8 +4,6 @@ It blocks the hub unless it has a wait callback, and there is one callback for t
 Ours is set when a pool first connects through psycopg2.
 """
 
-from __future__ import annotations
-
 import math
 import select
 from collections.abc import Callable

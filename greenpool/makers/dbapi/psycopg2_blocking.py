@@ -4,8 +4,6 @@ It refuses them on every connection, because it can do them only by blocking. Th
 there was a pool, too, so these wrappers let them past the refusal.
 """
 
-from __future__ import annotations
-
 import math
 import select
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """The few functions of libpq that psycopg2 does not offer, from the very copy that it uses."""
 
-from __future__ import annotations
-
 import ctypes
 import weakref
 from typing import Any

@@ -1,7 +1,5 @@
 """Following a PyMySQL connection's queries, because it keeps no track of its transaction."""
 
-from __future__ import annotations
-
 import re
 from collections import deque
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """A connection whose driver is known: the one rule for ending a loan, and for abandoning one."""
 
-from __future__ import annotations
-
 import _socket
 import logging
 import os
@@ -195,7 +193,7 @@ class ServerConnection(DBAPIConnection):
                     self.waits.await_server(READ)
             if self.in_doubt and self.is_open():
                 self._prove_alive()
-        except (self.raw.Error, OSError):
+        except self.raw.Error, OSError:
             return False
         return not self.retired
 
@@ -304,7 +302,7 @@ class ServerConnection(DBAPIConnection):
                 return False
             if not worked:
                 self.group.warn_of_reset("the server refused, or something was left over")
-        except (self.raw.Error, OSError):
+        except self.raw.Error, OSError:
             worked = False
         self._resetting = False
         self.retired |= not worked

@@ -1,7 +1,5 @@
 """Working on a socket whose descriptor belongs to a driver. Nothing here yields."""
 
-from __future__ import annotations
-
 import _socket
 import os
 import sys
@@ -52,7 +50,7 @@ def keeping_option(sock: _socket.socket, name: str) -> Iterator[None]:
     """Undo whatever the block does to the TCP option ``name``, where there is such an option."""
     try:
         value = sock.getsockopt(_socket.IPPROTO_TCP, getattr(_socket, name))
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         yield
     else:
         yield

@@ -3,8 +3,6 @@
 It makes up for what the read timeout would add to each small query on gevent's own socket.
 """
 
-from __future__ import annotations
-
 import io
 import math
 from time import monotonic
@@ -56,7 +54,7 @@ class Stream(io.RawIOBase):
     def settimeout(self, seconds: float | None) -> None:
         """Do nothing, since ``waits`` has the timeout."""
 
-    def read_nowait(self, file: io.BufferedReader[Stream]) -> bytes:
+    def read_nowait(self, file: io.BufferedIOBase) -> bytes:
         """Return what has arrived, if anything, through the ``file`` that reads from this."""
         self._may_wait = False
         try:

@@ -1,7 +1,5 @@
 """Waiting for a server's answer, and telling a slow one from a silent one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from time import monotonic

@@ -1,7 +1,5 @@
 """HTTP/2 as one borrower sees it: an exchange on a stream of its own."""
 
-from __future__ import annotations
-
 import copy
 import math
 from functools import lru_cache

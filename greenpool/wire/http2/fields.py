@@ -1,7 +1,5 @@
 """Header fields, between their text form and HTTP/2's lists."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 
@@ -10,7 +8,7 @@ from jh2.hpack import NeverIndexedHeaderTuple
 from greenpool.wire.errors import BadReply
 from greenpool.wire.messages import MAX_FIELDS, split_fields, too_many_fields
 
-Pair = tuple[bytes, bytes]
+type Pair = tuple[bytes, bytes]
 
 #: These describe an HTTP/1 connection, and RFC 9113 forbids them.
 _CONNECTION_SPECIFIC = {"connection", "keep-alive", "proxy-connection", "upgrade"}

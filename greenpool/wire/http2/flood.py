@@ -1,7 +1,5 @@
 """Noticing a server that sends frames which get nobody anywhere."""
 
-from __future__ import annotations
-
 from time import monotonic
 
 #: Frames a second that a server may send for no reason that can be seen.

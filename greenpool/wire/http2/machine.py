@@ -3,8 +3,6 @@
 This module alone touches jh2's private names.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from struct import Struct
 from time import monotonic

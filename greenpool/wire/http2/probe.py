@@ -1,7 +1,5 @@
 """Finding a connection that has gone silent."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from time import monotonic
 from typing import Any

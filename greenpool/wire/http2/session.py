@@ -1,7 +1,5 @@
 """One HTTP/2 connection and all its streams. Only ``__init__`` and ``ping`` yield."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The state of one HTTP/2 stream, which its session and its borrower share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any

@@ -1,7 +1,5 @@
 """Sharing one connection's send windows between the request bodies that are waiting."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterator
 

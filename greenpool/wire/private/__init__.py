@@ -4,13 +4,11 @@ A new release may rename any of them. So each is listed here and checked before 
 a test checks every list against what is installed.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable
 
 #: An object and the attributes that it must have, apart by spaces. Or a mismatch, in words.
-Entry = tuple[object, str] | str
+type Entry = tuple[object, str] | str
 
 
 class UnsupportedLibrary(RuntimeError):

@@ -1,7 +1,5 @@
 """botocore's private names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from importlib import import_module
 

@@ -1,7 +1,5 @@
 """Django's private names, which only ``integrations/django`` uses."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from greenpool.wire.private import Entry, PrivateNames

@@ -1,7 +1,5 @@
 """gevent's private names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from greenpool.wire.private import Entry, PrivateNames

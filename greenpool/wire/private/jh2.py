@@ -1,7 +1,5 @@
 """jh2's private names, which only ``wire/http2/machine.py`` uses."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from greenpool.wire.private import Entry, PrivateNames

@@ -1,7 +1,5 @@
 """prometheus_client's private names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory

@@ -1,7 +1,5 @@
 """psycopg2's private names, which only the modules named after it in ``makers/dbapi`` use."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from greenpool.wire.private import Entry, PrivateNames

@@ -1,7 +1,5 @@
 """requests' private names, and those of the standard library that lie under it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 

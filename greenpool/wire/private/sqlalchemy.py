@@ -1,7 +1,5 @@
 """SQLAlchemy's private names, which only ``integrations/sqlalchemy.py`` uses."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 

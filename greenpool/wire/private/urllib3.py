@@ -1,7 +1,5 @@
 """urllib3's private names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from greenpool.wire.private import Entry, PrivateNames

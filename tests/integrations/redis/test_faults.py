@@ -162,9 +162,8 @@ def test_a_silent_connection_is_replaced(connect, proxy, monkeypatch, socket_tim
     eventually(lambda: proxy.open == stats(client).size)
 
 
-def test_silence_ends_a_wait_even_where_redis_py_has_no_timeout(connect, proxy, monkeypatch):
-    monkeypatch.setattr("greenpool.integrations.redis.maker.READ_TIMEOUT", 0.2)
-    client = connect(proxy.url, **({"socket_timeout": 0.2} if redis.VERSION >= (8,) else {}))
+def test_silence_ends_a_wait_at_socket_timeout(connect, proxy):
+    client = connect(proxy.url, socket_timeout=0.2)
     client.ping()
     proxy.silence()
     with pytest.raises(redis.TimeoutError, match="Timeout reading"):

@@ -134,7 +134,6 @@ def test_a_server_that_turns_read_only_is_left_if_redis_py_is_told_to_retry(conn
         assert connect(f"redis://{server.host}:{server.port}", protocol=2, **retrying).set("a", 1)
 
 
-@pytest.mark.skipif(redis.VERSION < (8, 2), reason="older releases do not fall back")
 def test_a_server_without_resp3_gives_the_same_results(connect, certs):
     with servers.Redis(certs, 'rename-command HELLO ""') as server:
         client = connect(server.url)

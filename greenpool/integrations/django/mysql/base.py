@@ -4,13 +4,11 @@ Django's backend is written for mysqlclient, which waits in C: one slow query wo
 greenlet, and no timeout could end it. PyMySQL takes its place, even if mysqlclient is installed.
 """
 
-from __future__ import annotations
-
 import sys
+from functools import cached_property
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured  # type: ignore[import-untyped]
-from django.utils.functional import cached_property  # type: ignore[import-untyped]
 
 from greenpool.integrations import needs
 from greenpool.integrations.django.databases import databases
@@ -35,8 +33,7 @@ class DatabaseWrapper(ReleasingWrapper, base.DatabaseWrapper):  # type: ignore[m
         *("temporary", "get_lock", "sql_calc_found_rows", "last_insert_id", "@"),
     )
 
-    # Before Python 3.12, the one in functools would hold one lock for all wrappers while it yields.
-    @cached_property  # type: ignore[untyped-decorator]
+    @cached_property
     def mysql_server_data(self) -> Any:
         """Django would query the server for this once in every greenlet."""
         known = self.pooled and databases.find(self).facts.get("mysql_server_data")

@@ -1,7 +1,5 @@
 """What Django loads for ``ENGINE = "greenpool.integrations.django.postgis"``."""
 
-from __future__ import annotations
-
 from django.contrib.gis.db.backends.postgis import base  # type: ignore[import-untyped]
 
 from greenpool.integrations.django.postgresql.base import PooledPostgreSQL

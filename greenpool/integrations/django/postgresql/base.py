@@ -1,7 +1,5 @@
 """What Django loads for ``ENGINE = "greenpool.integrations.django.postgresql"``."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the short cuts in requests share."""
 
-from __future__ import annotations
-
 import http.cookiejar
 import os
 import urllib.request

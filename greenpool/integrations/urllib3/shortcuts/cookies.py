@@ -1,7 +1,5 @@
 """Finding that a reply sets no cookie, and which of them a request gets."""
 
-from __future__ import annotations
-
 import re
 import time
 from functools import lru_cache

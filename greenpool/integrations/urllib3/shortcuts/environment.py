@@ -3,8 +3,6 @@
 Only the names of variables are remembered. Their values may be secrets, and are read each time.
 """
 
-from __future__ import annotations
-
 import os
 import urllib.request
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Copying headers a field at a time, and normalizing a URL that is normal already."""
 
-from __future__ import annotations
-
 import re
 from collections import OrderedDict
 from typing import Any
