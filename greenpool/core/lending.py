@@ -22,12 +22,9 @@ from greenpool.core.waiting import wait
 from greenpool.locking import lock
 
 #: Stands for the exception that the caller of ``restore`` is handling, if there is one.
-IN_FLIGHT = BaseException("the exception in flight")
-
-# Each of these would add a twentieth to a warm loan: looking up a member of an enum, ``with lock``,
-# and calling a method of a name that was imported.
-_INTERRUPTED = Reason.INTERRUPTED
-_lock, _holds_lock = lock, lock._is_owned
+IN_FLIGHT: Any = sentinel("IN_FLIGHT")
+# Python does not optimize the call of a method of an imported name.
+_holds_lock = lock._is_owned
 
 
 class Lending[RawT]:
@@ -61,8 +58,7 @@ class Lending[RawT]:
         while True:
             pool = self._coordinator
             now = monotonic()
-            try:
-                _lock.acquire()
+            with lock:
                 if pool.schedule.awake_on is not hub:
                     pool.wake(hub, now)
                 if avoid is not None and not pool.routing.can_avoid(avoid):
@@ -70,11 +66,6 @@ class Lending[RawT]:
                 loan = None if fresh or avoid else pool.inventory.take(hub, getcurrent(), now, None)
                 if pool.inventory.retired:
                     pool.settle(now)
-            finally:
-                try:
-                    _lock.release()
-                except RuntimeError:  # a signal cut short the wait for it
-                    pass
             if loan is None:
                 waiter = waiter or Waiter(
                     getcurrent(), hub, now, pool.options, timeout, connect_timeout, deadline, fresh
@@ -102,13 +93,7 @@ class Lending[RawT]:
         pool.reporter.borrows += 1
         if pool.reports_loans:
             _report_borrow(pool, loan, state)
-        token: Token[RawT] = Token()
-        token._pool = self
-        token._state = state
-        token._raw = raw
-        token._loan = loan
-        token._handling = sys.exception()
-        return token
+        return Token(self, state, raw, loan)
 
     def restore(self, token: Token[RawT] | None, error: BaseException | None = IN_FLIGHT) -> None:
         """End a loan. ``None`` and a token that was restored already are ignored. May yield.
@@ -140,7 +125,7 @@ class Lending[RawT]:
         began = loan.since
         loan.since = now = monotonic()
         loan.in_hook = True
-        reason: Reason | None = _INTERRUPTED
+        reason: Reason | None = Reason.INTERRUPTED
         try:
             if pool.reports_loans:
                 _report_restore(pool, token, loan, now - began, error)
@@ -154,8 +139,7 @@ class Lending[RawT]:
         except (Exception, hooks.HookTimeout) as failure:
             pool.reporter.warn_of((reason := Reason.RESET_FAILED).value, failure)
         finally:
-            try:
-                _lock.acquire()
+            with lock:
                 if loan.state is None:  # it was written off, or the process has forked
                     must_close = False
                 elif reason or state.reason or pool.contended or now >= state.expires_at:
@@ -163,11 +147,6 @@ class Lending[RawT]:
                 else:
                     pool.inventory.release(state, loan, now, True)
                     must_close = False
-            finally:
-                try:
-                    _lock.release()
-                except RuntimeError:
-                    pass
             del loan  # or a traceback could keep it alive when its next token is dropped
             # Closing here, and not in the background, frees the slot even if this thread never
             # runs its hub again.

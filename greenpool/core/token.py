@@ -1,5 +1,6 @@
 """Level 3: one loan."""
 
+import sys
 from collections.abc import Callable, Sequence
 from traceback import FrameSummary
 from types import TracebackType
@@ -58,14 +59,14 @@ class Issuer(Protocol):
 class Token[RawT]:
     """One loan of a connection. As a context manager, it restores itself on exit."""
 
-    # ``borrow`` fills these in: an ``__init__`` call would add a tenth to a warm borrow.
     __slots__ = ("__weakref__", "_handling", "_loan", "_pool", "_raw", "_state")
 
-    _pool: Issuer  # a pool with a loan out is never collected
-    _state: ConnectionState[RawT]
-    _raw: RawT
-    _loan: Loan | None  # ``None`` once restored
-    _handling: BaseException | None  # already in flight at borrow, so not this loan's error
+    def __init__(self, pool: Issuer, state: ConnectionState[RawT], raw: RawT, loan: Loan) -> None:
+        self._pool = pool  # a pool with a loan out is never collected
+        self._state = state
+        self._raw = raw
+        self._loan: Loan | None = loan  # ``None`` once restored
+        self._handling = sys.exception()  # already in flight, so not this loan's error
 
     @property
     def raw(self) -> RawT:

@@ -26,8 +26,7 @@ class Call(Trip):
 
     __slots__ = ("_attempts", "_cookies", "_first", "_seen", "_settings", "_waited")
 
-    def begin(self, settings: Settings, first: Request) -> None:
-        """This stands in for ``__init__``, which costs more to call."""
+    def __init__(self, settings: Settings, first: Request) -> None:
         self.fresh, self.avoid = False, None
         self._settings = settings
         self._first = first

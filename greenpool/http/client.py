@@ -75,8 +75,7 @@ class Client(Settings):
         """Make a call. Yields. Raises a :class:`RequestError`, but not for a status code."""
         request = _new(Request)
         request._body = None
-        call = Call()
-        call.begin(self, request)
+        call = Call(self, request)
         try:
             seconds, call.connect_timeout = (
                 self._timeout if timeout is None else check_timeout(timeout)

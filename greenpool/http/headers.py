@@ -111,11 +111,11 @@ class ResponseHeaders(MutableMapping[str, str]):
     parsed only for those who go through it.
     """
 
-    # The response fills these in, since calling ``__init__`` costs as much as finding a header.
     __slots__ = ("_parsed", "_reply")
 
-    _reply: Reply
-    _parsed: HTTPHeaderDict | None
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._parsed: HTTPHeaderDict | None = None
 
     def getlist(self, name: str) -> list[str]:
         """Return each value of a header that may be repeated."""

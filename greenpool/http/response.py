@@ -130,10 +130,9 @@ class Response:
     @property
     def headers(self) -> ResponseHeaders:
         """Case-insensitive. Repeats are joined by commas, and ``getlist`` gives them apart."""
-        if (view := self._headers) is None:
-            view = self._headers = ResponseHeaders()
-            view._reply, view._parsed = self._reply, None
-        return view
+        if self._headers is None:
+            self._headers = ResponseHeaders(self._reply)
+        return self._headers
 
     @property
     def trailers(self) -> HTTPHeaderDict:

@@ -184,7 +184,6 @@ class Http1Reply(Reply):
         """Settle the framing and take ``data`` from ``at`` on.
 
         It returns what would end the message for the head's parser, if that is at hand.
-        It stands in for ``__init__``, which costs more to call.
         """
         self.head = text = head.decode("latin-1")
         self.lowered = lowered = text.lower()

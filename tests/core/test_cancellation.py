@@ -289,9 +289,8 @@ def test_a_signal_at_any_line_of_a_warm_loan_loses_no_slot(simulated, new_pool, 
         finally:
             sys.settrace(previous)
             gc.enable()
-        while (
-            lock._is_owned()
-        ):  # a trace function, unlike a signal, can cut a ``with`` block's exit
+        # A trace function, unlike a signal, can cut a ``with`` block's exit.
+        while lock._is_owned():
             lock.release()
         gevent.sleep(2)
         for token in [pool.borrow(timeout=9) for _ in range(max_borrowers)]:
