@@ -94,6 +94,13 @@ def test_threads_share_the_cap_and_each_loan_is_on_its_own_hub(new_pool, max_bor
     assert_whole(pool, maker)
 
 
+def test_a_shared_connection_that_is_in_use_stays_on_its_thread(new_pool):
+    pool = new_pool(MockMaker(Bound, max_borrowers=3))
+    with pool.connection() as ours:
+        [[theirs]] = in_threads(1, lambda: fill(pool, 1))
+        assert theirs is not ours and ours.hub is gevent.get_hub()
+
+
 def test_gevents_threadpool_can_borrow(new_pool, maker):
     pool = new_pool(max_size=2)
     workers = ThreadPool(3)
