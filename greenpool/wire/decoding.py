@@ -15,6 +15,8 @@ from greenpool.wire.waiting import Turn
 #: The most that one step takes in and gives out, whatever the compression ratio.
 _INPUT = 128 * 1024
 _OUTPUT = 1024 * 1024
+#: One step of zstd goes through every frame that it is given, and a frame can be nine bytes.
+_ZSTD_INPUT = 16 * 1024
 _MAX_LAYERS = 5
 _ERRORS: tuple[Any, ...] = (
     *HTTPResponse.DECODER_ERROR_CLASSES,
@@ -51,12 +53,13 @@ def _layers(header: str) -> tuple[str, ...]:
 
 def _undo(name: str, pieces: Iterable[bytes], clock: Timed) -> Iterator[bytes]:
     decoder = _decoder_for(name)
+    step = _ZSTD_INPUT if name == "zstd" else _INPUT
     started = False
     turn = Turn()
     for piece in pieces:
-        for start in range(0, len(piece), _INPUT):
+        for start in range(0, len(piece), step):
             started = True
-            data = piece[start : start + _INPUT]
+            data = piece[start : start + step]
             while True:
                 turn.share(clock.deadline)
                 try:
@@ -122,7 +125,7 @@ class _Deflate:
             if len(data) < 2:
                 return b""
             self._start = None
-            if data[0] & 0x0F != zlib.DEFLATED or int.from_bytes(data[:2], "big") % 31:
+            if data[0] & 0x0F != zlib.DEFLATED or int.from_bytes(data[:2]) % 31:
                 self._obj = zlib.decompressobj(-zlib.MAX_WBITS)  # some servers omit zlib's header
         if self._obj.eof:
             return b""

@@ -64,6 +64,13 @@ def test_every_member_is_decoded_and_checked(name, encode):
         decode(name, data[:-1])
 
 
+@pytest.mark.parametrize(("name", "encode"), [("gzip", gzip.compress), ("zstd", zstd.compress)])
+def test_a_flood_of_tiny_members_is_decoded_in_short_steps(name, encode):
+    pieces = pieces_of(name, encode(b"x") * 20_000)
+    assert b"".join(pieces) == b"x" * 20_000
+    assert max(map(len, pieces)) < 2000
+
+
 def test_junk_after_gzip_is_judged_alike_in_any_split():
     data = gzip.compress(TEXT)
     assert decode("gzip", data + b"\0\x1f") == decode("gzip", data, b"\0", b"\x1f") == TEXT
