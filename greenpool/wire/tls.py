@@ -25,6 +25,14 @@ type Cert = Path | tuple[Path, Path | None] | tuple[Path, Path | None, str | byt
 ANY_CONTEXT: type[ssl.SSLContext] = get_original("ssl", "SSLContext")
 
 
+def client_context() -> ssl.SSLContext:
+    """Return a context that judges certificates as Python's default does, and trusts nobody yet."""
+    # gevent's class, whose setters still work if the process is patched afterwards.
+    context = gevent.ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN | ssl.VERIFY_X509_STRICT
+    return context
+
+
 class TLSSettings:
     """Checks ``verify`` and ``cert`` at once, and gives their context when one is needed."""
 
@@ -66,8 +74,7 @@ class TLSSettings:
 
     def _build(self) -> ssl.SSLContext:
         authorities, certificate, key = self._paths
-        # gevent's class, whose setters still work if the process is patched afterwards.
-        context = gevent.ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context = client_context()
         context.post_handshake_auth = True
         context.hostname_checks_common_name = False
         if not self._verify:

@@ -7,6 +7,7 @@ import pytest
 from gevent import socket
 
 from greenpool.http import Client, ConnectFailed, TransferError
+from greenpool.wire.tls import TLSSettings
 from tests.http.support import HANG_UP, redirect, reply
 from tests.servers import Tinyproxy
 from tests.servers.content import SMALL_BODY, file_content
@@ -28,6 +29,16 @@ def test_a_certificate_for_another_name_is_refused(new_client, serve, certs):
     server = serve(tls=certs.server_context(certs.issue("other", "other.test")))
     with pytest.raises(ConnectFailed, match="mismatch"):
         new_client().get(server.url)
+
+
+def test_an_intermediate_authority_can_be_trusted(new_client, serve, certs):
+    pair, intermediate = certs.issue_through_intermediate()
+    server = serve(tls=certs.server_context(pair))
+    assert new_client(verify=intermediate).get(server.url).ok
+
+
+def test_certificates_are_judged_as_python_judges_them():
+    assert TLSSettings().context().verify_flags == ssl.create_default_context().verify_flags
 
 
 @both_protocols

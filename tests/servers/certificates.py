@@ -43,6 +43,13 @@ class Certificates:
         leaf = self._authority.issue_cert(*names, common_name=common_name, **options)
         return self._save(common_name, leaf)
 
+    def issue_through_intermediate(self):
+        """A key pair for the server's names, and the path of the intermediate that signed it."""
+        intermediate = self._authority.create_child_ca()
+        path = str(self.directory / "intermediate.pem")
+        intermediate.cert_pem.write_to_path(path)
+        return self._save("below-intermediate", intermediate.issue_cert(*NAMES)), path
+
     def server_context(self, pair=None, *, alpn=()):
         """A cooperative context that serves ``pair``, by default the trusted certificate."""
         from gevent import ssl

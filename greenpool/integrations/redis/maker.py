@@ -99,13 +99,13 @@ class Dialer:
         return tls.handshake(sock, context, login.host.rstrip("."), gevent.ssl.SSLSocket)
 
     def _context(self, login: Any) -> ssl.SSLContext:
-        check_hostname = self.settings.get("ssl_check_hostname", True)
-        include = tuple(self.settings.get("ssl_include_verify_flags") or ())
-        exclude = tuple(self.settings.get("ssl_exclude_verify_flags") or ())
+        check_hostname = bool(login.check_hostname)
+        include = tuple(login.ssl_include_verify_flags or ())
+        exclude = tuple(login.ssl_exclude_verify_flags or ())
 
         def build() -> ssl.SSLContext:
-            context = gevent.ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            context.check_hostname = bool(check_hostname) and login.cert_reqs != ssl.CERT_NONE
+            context = tls.client_context()
+            context.check_hostname = check_hostname
             context.verify_mode = login.cert_reqs
             for flag in include:
                 context.verify_flags |= flag

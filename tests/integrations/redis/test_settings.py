@@ -41,6 +41,16 @@ def test_tls_is_verified(server, connect, certs, cleanup):
     assert connect(f"{server.tls_url}?ssl_cert_reqs=none").ping()
 
 
+def test_tls_has_the_verify_flags_of_redis_py(connect, certs, cleanup):
+    pair, intermediate = certs.issue_through_intermediate()
+    lines = [f"tls-cert-file {pair.cert}", f"tls-key-file {pair.key}"]
+    server = cleanup.enter_context(servers.Redis(certs, *lines))
+    assert connect(server.tls_url, ssl_ca_certs=intermediate).ping()
+    whole_chain = {"ssl_exclude_verify_flags": [gevent.ssl.VERIFY_X509_PARTIAL_CHAIN]}
+    with pytest.raises(redis.ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
+        connect(server.tls_url, ssl_ca_certs=intermediate, **whole_chain).ping()
+
+
 def test_pools_with_the_same_tls_settings_load_certificates_once(
     server, connect, certs, monkeypatch
 ):
