@@ -107,7 +107,7 @@ def test_every_annotation_can_be_evaluated():
     """``inspect.signature`` does that, and so do mocks and tracers that wrap a function."""
     source = """
         from gevent import monkey; monkey.patch_all()
-        import annotationlib, importlib, inspect, pkgutil
+        import annotationlib, importlib, inspect, pkgutil, typing
         import django.conf, greenpool
 
         django.conf.settings.configure()
@@ -121,6 +121,48 @@ def test_every_annotation_can_be_evaluated():
             for thing in own:
                 if inspect.isclass(thing) or inspect.isfunction(thing):
                     checked += len(annotationlib.get_annotations(thing))
+                if inspect.isfunction(thing) and thing.__module__ == found.name:
+                    typing.get_type_hints(thing)  # which also evaluates those in quotes
         print(checked)
     """
     assert int(run_python(source)) > 1000
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "greenpool.patch_urllib3",
+        "greenpool.makers.Http2Maker",
+        "greenpool.testing.HTTPMock",
+        "SocketMaker(ssl_context=context)",
+    ],
+)
+def test_greenlets_can_share_a_first_use_whose_import_yields(use):
+    """An import yields when it waits for another thread's, or when it logs a warning."""
+    source = f"""
+        from gevent import monkey; monkey.patch_all()
+        import ssl, sys
+        import gevent, greenpool.testing
+        from greenpool.makers import SocketMaker
+
+        def pause(event, args):
+            if event == "import" and args[0] == "greenpool.wire.contexts":
+                print("paused")
+                gevent.sleep(0.01)
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        sys.addaudithook(pause)
+        gevent.joinall([gevent.spawn(lambda: {use}) for _ in range(3)], raise_error=True)
+    """
+    assert run_python(source) == "paused\n"
+
+
+def test_no_lazy_import_is_used_outside_annotations():
+    """While one greenlet resolves it, another of the same thread gets ``ImportCycleError``."""
+    lazy = [
+        line
+        for path in SOURCES
+        for line in path.read_text("utf-8").splitlines()
+        if line.startswith("lazy ")
+    ]
+    assert lazy == ["lazy from ssl import SSLContext"]

@@ -16,7 +16,6 @@ from greenpool.makers.endpoints import Endpoints, EndpointsOption
 from greenpool.wire import tcp
 from greenpool.wire.threads import hang_up, move_here
 from greenpool.wire.tracking import TrackedSocket
-lazy from greenpool.wire import tls
 
 
 class SocketConnection(Connection[socket]):
@@ -88,7 +87,9 @@ class TLSSocketConnection(SocketConnection):
             return False
         if not self._readable():
             return True
-        self._clean = tls.holds_no_data(self.raw)  # remembered, since asking uses up the evidence
+        from greenpool.wire.tls import holds_no_data
+
+        self._clean = holds_no_data(self.raw)  # remembered, since asking uses up the evidence
         return self._clean
 
 
@@ -109,8 +110,11 @@ class SocketMaker:
         expect_reply: bool = True,
         endpoints: EndpointsOption = None,
     ) -> None:
-        if ssl_context is not None and not isinstance(ssl_context, tls.ANY_CONTEXT):
-            raise TypeError(f"ssl_context must be an SSLContext, not {ssl_context!r}")
+        if ssl_context is not None:
+            from greenpool.wire.tls import ANY_CONTEXT
+
+            if not isinstance(ssl_context, ANY_CONTEXT):
+                raise TypeError(f"ssl_context must be an SSLContext, not {ssl_context!r}")
         if on_connect is not None and not callable(on_connect):
             raise TypeError(f"on_connect must be callable, not {on_connect!r}")
         self._ssl_context = ssl_context
@@ -140,6 +144,8 @@ class SocketMaker:
             tcp.detect_dead_peer(sock, self._read_timeout)
             sock.settimeout(self._read_timeout)
             if scheme == "tls":
+                from greenpool.wire import tls
+
                 context = self._ssl_context or tls.TLSSettings().context()
                 sock = tls.handshake(sock, context, host.rstrip("."), tls.TrackedSSLSocket)
                 kind = TLSSocketConnection

@@ -174,7 +174,7 @@ class _Link:
         self._tasks.kill(block=False)
         self._tasks.spawn(self._swallow)
 
-    def reset(self) -> "gevent.Greenlet[..., None]":  # noqa: UP037 - generic only in stubs
+    def reset(self) -> gevent.Greenlet:  # type: ignore[type-arg]  # generic only in stubs
         """Begin a reset, and return the greenlet that completes it."""
         self._broken = True
         self._ended.set()

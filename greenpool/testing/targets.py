@@ -12,7 +12,6 @@ from greenpool import makers
 from greenpool.core.connection import ConnectionMaker
 from greenpool.core.redact import redact
 from greenpool.testing.mocks import MockConnection, MockMaker
-lazy from greenpool.wire.tls import TLSSettings
 
 MOCKS = {
     "keepalive": "never fails",
@@ -67,6 +66,8 @@ def real_target(
         )
     context = None
     if ca is not None:
+        from greenpool.wire.tls import TLSSettings
+
         context = TLSSettings(ca).context()
     maker = makers.SocketMaker(ssl_context=context)
     if send is None:

@@ -80,7 +80,7 @@ class GreenpoolUser(User):
         if self.proxy_host:
             client.proxies["all"] = f"http://{self.proxy_host}:{self.proxy_port or 80}"
 
-    def start(self, group: Group) -> "Greenlet[..., None]":  # noqa: UP037 - generic only in stubs
+    def start(self, group: Group) -> Greenlet:  # type: ignore[type-arg]  # generic only in stubs
         """Start the user. However it ends, its connections are closed after ``on_stop``."""
         greenlet: Greenlet[..., None] = super().start(group)
         greenlet.link(self._session._user_ended)

@@ -9,7 +9,6 @@ from typing import Any
 import gevent
 import pymysql  # type: ignore[import-untyped]
 from gevent.socket import socket
-lazy from gevent.ssl import SSLSocket
 
 from greenpool.makers.dbapi import mysql
 from greenpool.makers.dbapi.hooks import SocketModule, hook, start_recording
@@ -21,7 +20,6 @@ from greenpool.makers.dbapi.stream import Stream
 from greenpool.wire import tcp
 from greenpool.wire.channel import READ_SIZE
 from greenpool.wire.private.pymysql import CONNECTIONS
-lazy from greenpool.wire.tls import handshake
 
 CONNECTIONS.require()
 
@@ -241,6 +239,10 @@ def _connect(original: Callable[..., None], raw: Any, *args: Any, **kwargs: Any)
     raw.client_flag |= pymysql.constants.CLIENT.SESSION_TRACK
     if not raw.ssl:
         return original(raw, *args, **kwargs)
+    from gevent.ssl import SSLSocket
+
+    from greenpool.wire.tls import handshake
+
     context = raw.ctx
     raw.ctx = SimpleNamespace(
         wrap_socket=lambda sock, server_hostname: handshake(
