@@ -106,4 +106,4 @@ def _protocols_of(context: ssl.SSLContext) -> list[str]:
 
 def _counted(source: BytesIO, width: int) -> bytes:
     """Read a length of ``width`` bytes, and then that many bytes."""
-    return source.read(int.from_bytes(source.read(width), "big"))
+    return source.read(int.from_bytes(source.read(width)))

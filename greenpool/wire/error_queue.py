@@ -2,8 +2,8 @@
 
 OpenSSL has one queue of errors for each thread, and so for all of its greenlets. It asks that the
 queue be empty before each read or write, or else it blames the old error for a call that would
-only have blocked. Python does not see to that, and its recent releases leave a broken pipe there
-themselves. Any other library that uses OpenSSL, such as libpq, may leave errors too.
+only have blocked. Python does not see to that, and leaves a broken pipe there itself.
+Any other library that uses OpenSSL, such as libpq, may leave errors too.
 
 Handshakes need no help, because OpenSSL empties the queue for them. Nothing here yields.
 """
