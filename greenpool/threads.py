@@ -57,7 +57,7 @@ class Thread:
         if self._ident != native_ident():  # it has ended already, or was left behind by a fork
             return
         hub, self._ident = self.hub, None
-        if hub.loop is None:  # gevent's own workers destroy theirs, and leave nothing to wait for
+        if hub.loop is None:  # the program has destroyed it, and left nothing to wait for
             self.greenlets.clear()
             self.hub = gevent.get_hub()  # on which the users can still wind up
             _threads[self.hub] = _threads.pop(hub)
@@ -78,6 +78,18 @@ class Thread:
         finally:
             close_inbox(hub)
             self._destroy(gevent.get_hub())
+
+    def end_with(self, hub: Any) -> None:
+        """End when a worker of gevent's destroys ``hub``: afterwards, nothing could be killed."""
+
+        def destroy(destroy_loop: bool | None = None) -> None:
+            del hub.destroy
+            if self.hub is hub and gevent.getcurrent() is hub.parent:
+                self.end()
+            if hub.loop is not None:
+                hub.destroy(destroy_loop)
+
+        hub.destroy = destroy
 
     def _destroy(self, hub: Any) -> None:
         """The loop finishes its turn first, and a greenlet that runs then must find this record."""
@@ -105,7 +117,8 @@ def _leave_loop() -> None:
 
     That loop ignores the request to stop, and would run for as long as any greenlet had work.
     """
-    raise gevent.GreenletExit
+    if sys._getframe(1).f_code.co_name == "run":  # an exception cannot leave libuv's own callbacks
+        raise gevent.GreenletExit
 
 
 class _Marker:
@@ -155,6 +168,8 @@ def thread_of(hub: Any) -> Thread | None:
             frame = frame.f_back
         if frame.f_code.co_name == "_bootstrap":
             frame.f_locals[__name__] = _Marker(thread)
+    if type(hub.parent).__module__ == "gevent.threadpool":
+        thread.end_with(hub)
     _threads[hub] = thread
     return thread
 

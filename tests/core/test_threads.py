@@ -385,6 +385,66 @@ def test_greenlets_that_never_finish_do_not_keep_their_thread_from_ending(loop):
     assert run_python(source, loop, timeout=30) == "10\n"
 
 
+@pytest.mark.parametrize("loop", ["libev-cext", "libuv"])
+def test_a_worker_of_gevents_that_ends_kills_its_borrowers(loop):
+    source = """
+        import os, sys
+        os.environ["GEVENT_LOOP"] = sys.argv[1]
+        import gevent
+        from gevent.event import Event
+        from gevent.threadpool import ThreadPool
+        from greenpool import URIPool
+        from greenpool.testing import MockMaker
+
+        def hold(holding):
+            with pool.borrow():
+                holding.set()
+                gevent.sleep(3600)
+
+        def work():
+            gevent.spawn(hold, holding := Event())
+            holding.wait()
+
+        pool = URIPool("mock://a", MockMaker(), max_size=1, borrow_timeout=10)
+        workers = ThreadPool(1)
+        workers.apply(work)
+        workers.kill()
+        with pool.borrow():
+            print(pool.stats().reclaimed)
+    """
+    assert run_python(source, loop, timeout=30) == "0\n"
+
+
+def test_a_thread_on_libuv_ends_quietly_at_any_point_of_its_loops_turn():
+    source = """
+        import os, sys, threading
+        os.environ["GEVENT_LOOP"] = "libuv"
+        import gevent
+        from greenpool import URIPool
+        from greenpool.testing import MockMaker
+
+        def poll():
+            while True:
+                gevent.sleep(0)
+
+        def work(turns):
+            pool.restore(pool.borrow())
+            for _ in range(30):
+                gevent.spawn(poll)
+            for _ in range(turns):
+                gevent.sleep(0)
+
+        sys.stderr = sys.stdout
+        sys.setswitchinterval(1e-6)  # which is also how long the loop runs callbacks at a stretch
+        pool = URIPool("mock://a", MockMaker())
+        for turns in range(100):
+            thread = threading.Thread(target=work, args=[turns])
+            thread.start()
+            thread.join()
+    """
+    assert run_python(source) == ""
+
+
 def test_a_waiting_thread_is_woken_as_soon_as_it_is_served(new_pool):
     pool = new_pool(max_size=1, borrow_timeout=60)
     token = pool.borrow()
