@@ -14,6 +14,7 @@ from weakref import WeakSet
 import gevent
 from gevent.hub import set_hub  # type: ignore[attr-defined]
 from gevent.monkey import get_original
+from greenlet import enable_optional_cleanup  # type: ignore[attr-defined]
 
 from greenpool.inbox import close_inbox, open_inbox
 
@@ -158,6 +159,9 @@ def thread_of(hub: Any) -> Thread | None:
             close_inbox(thread.hub)
         thread.hub = hub
     else:
+        # With its hub gone, an ended thread's main greenlet may have one holder left. If greenlet
+        # cannot find that, as during a collection, this clean-up frees the greenlet under it.
+        enable_optional_cleanup(False)
         _destroy_hubs_left_behind()
         thread = Thread(hub)
         _local.marker = _Marker(thread)

@@ -101,6 +101,34 @@ def test_a_shared_connection_that_is_in_use_stays_on_its_thread(new_pool):
         assert theirs is not ours and ours.hub is gevent.get_hub()
 
 
+def test_an_ended_threads_main_greenlet_is_not_freed_while_it_is_held():
+    """Freezing hides the holder from greenlet's search, as a collection on another thread does."""
+    source = """
+        import gc, os, threading, time, weakref
+        import gevent
+        from greenpool import URIPool
+        from greenpool.testing import MockMaker
+
+        def run(function):
+            thread = threading.Thread(target=function)
+            thread.start()
+            thread.join()
+            time.sleep(0.05)  # greenlet cleans up after it on the main thread, a moment later
+
+        def be_held():
+            held.append(gevent.getcurrent())
+            watches.append(weakref.ref(held[0]))
+
+        run(URIPool("mock://a", MockMaker()).warm)
+        held, watches = [], []
+        gc.freeze()
+        run(be_held)
+        print(watches[0]() is not None, flush=True)
+        os._exit(0)
+    """
+    assert run_python(source) == "True\n"
+
+
 def test_gevents_threadpool_can_borrow(new_pool, maker):
     pool = new_pool(max_size=2)
     workers = ThreadPool(3)
