@@ -15,7 +15,7 @@ from greenpool.hubs import has_ended, post
 from greenpool.wire.private.gevent import SOCKETS
 
 #: Attributes of a hub: the watchers that other threads have left for it to close, and a mark
-#: that it has been asked to close them.
+#: that it has been asked to close them. A loop that is ending holds such watchers itself.
 _LEFT_BEHIND = "greenpool_watchers_left_behind"
 _ASKED = "greenpool_asked_to_close_watchers"
 
@@ -77,7 +77,7 @@ def leave_behind(hub: Any, watchers: list[Any]) -> None:
 
     libev has forgotten them already. libuv keeps them until its own thread closes them.
     """
-    if "libuv" in type(hub.loop).__module__ and not has_ended(hub):
+    if _is_libuv(hub.loop):
         vars(hub).setdefault(_LEFT_BEHIND, []).extend(watchers)
         # One request at a time is enough, and more would pile up in a hub that is at rest.
         if vars(hub).setdefault(_ASKED, watchers) is watchers:
@@ -88,11 +88,21 @@ def discard(loop: Any, watcher: Any) -> None:
     """Close ``watcher``, if there is one. Its loop is this thread's, or will never run again."""
     if watcher is None:
         return
-    if loop.ptr:
+    is_own = loop is getattr(gevent.hub._get_hub(), "loop", None)  # type: ignore[attr-defined]
+    if _is_libuv(loop) and not is_own:
+        # Its thread may be destroying the loop just now, without the GIL. That closes the watcher,
+        # whose memory must last until then.
+        vars(loop).setdefault(_LEFT_BEHIND, []).append(watcher)
+        watcher.callback = None
+    elif loop.ptr:
         watcher.stop()
         watcher.close()
     else:  # the loop was destroyed, and stopping one of its watchers can abort the process
         watcher.callback = None
+
+
+def _is_libuv(loop: Any) -> bool:
+    return "libuv" in type(loop).__module__
 
 
 def _is_awaited(sock: Any) -> bool:

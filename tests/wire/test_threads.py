@@ -130,3 +130,27 @@ SCRIPT = """
 @pytest.mark.parametrize("loop", ["libev-cext", "libuv"])
 def test_a_socket_moves_and_closes_whatever_its_old_hub_is_doing(loop):
     assert run_python(SCRIPT, loop).split() == ["refused", "0"]
+
+
+def test_only_its_own_thread_closes_a_watcher_of_a_libuv_loop_that_is_ending():
+    """Destroying the loop closes every watcher, and a second close aborts the process."""
+    source = """
+        import gevent
+        gevent.config.loop = "libuv"
+        import threading
+        from greenpool.wire.threads import discard
+
+        def end():
+            hub = gevent.get_hub()
+            loop, timer = hub.loop, hub.loop.timer(1)
+            other = threading.Thread(target=discard, args=(loop, timer))
+            other.start()
+            other.join()
+            print([each.closing for each in loop.debug() if each.watcher is timer])
+            hub.destroy(destroy_loop=True)
+
+        thread = threading.Thread(target=end)
+        thread.start()
+        thread.join()
+    """
+    assert run_python(source) == "[0]\n"
