@@ -143,6 +143,7 @@ def test_only_its_own_thread_closes_a_watcher_of_a_libuv_loop_that_is_ending():
         def end():
             hub = gevent.get_hub()
             loop, timer = hub.loop, hub.loop.timer(1)
+            timer.start(print)
             other = threading.Thread(target=discard, args=(loop, timer))
             other.start()
             other.join()
