@@ -96,7 +96,7 @@ class Thread:
         """The loop finishes its turn first, and a greenlet that runs then must find this record."""
         try:
             close_inbox(hub)
-            if "libuv" in type(hub.loop).__module__:
+            if is_libuv(hub.loop):
                 hub.loop._run_callbacks = _leave_loop
             hub.destroy(destroy_loop=True)
             if not hub.dead:  # it is left in the middle of a call, and so would never be freed
@@ -135,6 +135,10 @@ class _Marker:
 
 _threads: dict[Any, Thread] = {}
 _local = get_original("_thread", "_local")()
+
+
+def is_libuv(loop: Any) -> bool:
+    return "libuv" in type(loop).__module__
 
 
 def main_greenlet(hub: Any) -> Any:

@@ -12,6 +12,7 @@ from gevent import get_hub
 from gevent.exceptions import ConcurrentObjectUseError
 
 from greenpool.hubs import has_ended, post
+from greenpool.threads import is_libuv
 from greenpool.wire.private.gevent import SOCKETS
 
 #: Attributes of a hub: the watchers that other threads have left for it to close, and a mark
@@ -77,7 +78,7 @@ def leave_behind(hub: Any, watchers: list[Any]) -> None:
 
     libev has forgotten them already. libuv keeps them until its own thread closes them.
     """
-    if _is_libuv(hub.loop):
+    if is_libuv(hub.loop):
         vars(hub).setdefault(_LEFT_BEHIND, []).extend(watchers)
         # One request at a time is enough, and more would pile up in a hub that is at rest.
         if vars(hub).setdefault(_ASKED, watchers) is watchers:
@@ -89,7 +90,7 @@ def discard(loop: Any, watcher: Any) -> None:
     if watcher is None:
         return
     is_own = loop is getattr(gevent.hub._get_hub(), "loop", None)  # type: ignore[attr-defined]
-    if _is_libuv(loop) and not is_own:
+    if is_libuv(loop) and not is_own:
         # Its thread may be destroying the loop just now, without the GIL. That closes the watcher,
         # whose memory must last until then.
         vars(loop).setdefault(_LEFT_BEHIND, []).append(watcher)
@@ -99,10 +100,6 @@ def discard(loop: Any, watcher: Any) -> None:
         watcher.close()
     else:  # the loop was destroyed, and stopping one of its watchers can abort the process
         watcher.callback = None
-
-
-def _is_libuv(loop: Any) -> bool:
-    return "libuv" in type(loop).__module__
 
 
 def _is_awaited(sock: Any) -> bool:
