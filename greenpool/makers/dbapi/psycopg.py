@@ -20,6 +20,7 @@ from psycopg.adapt import AdaptersMap
 from psycopg.pq.misc import find_libpq_full_path
 
 from greenpool.forking import on_fork, sever
+from greenpool.hubs import weakly
 from greenpool.makers.dbapi.hooks import (
     SocketModule,
     addresses_of,
@@ -116,6 +117,7 @@ class DriverConnection(LibpqConnection):
         self._last_result: Any = None
         super().__init__(raw, group, _waits_of(raw))
         self._read_settings = _read_settings
+        raw.add_notice_handler(weakly(self._note_goodbye))
 
     @staticmethod
     def connect_with(parameters: dict[str, Any]) -> Any:
@@ -226,6 +228,11 @@ class DriverConnection(LibpqConnection):
     def close_driver(self) -> None:
         self.raw.close()
         self._pgconn.finish()  # a broken connection counts as closed, but may still hold its socket
+
+    def _note_goodbye(self, notice: errors.Diagnostic) -> None:
+        """A server's last words become a notice if they are read along with an answer."""
+        if notice.severity_nonlocalized == "FATAL":
+            self.retired = True
 
     def _has_prepared(self) -> bool:
         prepared = self.raw._prepared

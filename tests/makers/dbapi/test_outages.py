@@ -9,10 +9,12 @@ from functools import partial
 
 import gevent
 import pytest
+from gevent.event import Event
 
 from greenpool import ConnectError, ConnectTimeout
 from greenpool.makers import transaction
 from greenpool.makers.dbapi import server, set_read_timeout
+from greenpool.testing import fault_proxy
 from tests.drivers import only, run
 from tests.support import eventually
 
@@ -214,6 +216,28 @@ def test_an_idle_session_is_reused_until_the_server_ends_it(driver, make_pool, c
     driver.kill(session)
     eventually(lambda: not driver.has_session(session))
     with pool.connection() as connection:
+        assert run(connection, driver.session_sql) != session
+
+
+@only("psycopg", "psycopg2")
+def test_a_session_that_has_said_goodbye_is_not_lent_before_it_hangs_up(
+    driver, make_pool, network, monkeypatch
+):
+    receive, hung_up = fault_proxy._receive, Event()
+    monkeypatch.setattr(
+        fault_proxy, "_receive", lambda sock: receive(sock) or hung_up.set() or Event().wait()
+    )
+    pool = make_pool(lambda: driver.connect(network.port, autocommit=True))
+    with pool.connection() as connection:
+        session = run(connection, driver.session_sql)
+    # The goodbye then arrives behind the answer to the reset, and is read along with it.
+    reset = f"SELECT 1 FROM pg_stat_activity WHERE pid = {session} AND query LIKE 'RESET ALL%'"
+    eventually(lambda: driver.admin(f"{reset} AND state = 'idle'"))
+    driver.kill(session)
+    assert hung_up.wait(10)
+    gevent.idle()
+    with pool.connection() as connection:
+        set_read_timeout(connection, 2)
         assert run(connection, driver.session_sql) != session
 
 
