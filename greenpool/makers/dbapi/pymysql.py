@@ -115,11 +115,11 @@ class DriverConnection(ServerConnection):
             ask = partial(raw.query, REPORT)
             # The reset can do the rolling back, but if it were refused, the rest could commit.
             # An explained report may lead to more questions, which need the session as it is.
-            if self._resets and self._reset.good_answer and not queries.explained:
+            if self._resets and self._reset.good_answer and not queries.writes.explained:
                 self._end_transaction(ask)
             else:
                 ask()
-        wrote = check_writes and (queries.wrote or queries.roll_back_hidden_write())
+        wrote = check_writes and queries.may_have_written()
         if not self._is_reset:
             self._end_transaction(raw.rollback)
         queries.forget_transaction()

@@ -1,7 +1,6 @@
 """Following a PyMySQL connection's queries, because it keeps no track of its transaction."""
 
 import re
-from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ import pymysql  # type: ignore[import-untyped]
 
 from greenpool.makers.dbapi.connection import DBAPIConnection
 from greenpool.makers.dbapi.hooks import set_up_sql
+from greenpool.makers.dbapi.mysql_writes import Writes
 from greenpool.makers.dbapi.server import ServerConnection
 
 # Bits of the status that the server sends.
@@ -25,31 +25,19 @@ REPORT = "SET session_track_transaction_info = STATE"
 _DEADLOCK = 1213
 #: Under some of the server's settings, these undo the whole transaction, as a deadlock does.
 _LOCK_ERRORS = (1020, 1205, 1206)
-_WOULD_WRITE = 1792
-_READ_ONLY = (1290, _WOULD_WRITE, 1836)
+_READ_ONLY = (1290, 1792, 1836)
 _UNDONE = "nothing was committed: an earlier error made the server roll the transaction back"
 
 _SETS_ISOLATION = re.compile(r"\bset\b.*(isolation|read[\s_]+(only|write))", re.I | re.S)
-_COMMENT = r"/\*(?:[^*]|\*(?!/))*\*/|(?:--|#).*\n"
-_VERB = re.compile(rf"(?:[\s(]|{_COMMENT})*(\w*)")
-_WRITING_VERBS = frozenset({"insert", "replace", "update", "delete", "load"})
-_HIDING_VERBS = frozenset({"select", "with", "do", "set"})
-# These open a table for writing, and leave nothing to commit.
-_OPENING_VERBS = frozenset({"lock", "explain", "describe", "desc"})
-_OPENS = re.compile(r"for\s+update\b|nextval\s*\(|next\s+value\s+for\b", re.I)
 #: The server's report on a transaction. Its fifth letter is W once a table is open for writing.
 _STATE = re.compile(rb"\x05\x09\x08[TI_][r_][R_][w_]([W_])")
+#: In an UPDATE's reply, in any of the server's languages, the first number counts the rows matched.
+_MATCHED = re.compile(rb".\D*(\d+)", re.S)
 _LONGEST_SET = 400
-_MOST_SUSPECTS = 100
 
 
 class Queries:
-    """Takes the place of some of one connection's methods, and so holds it only weakly.
-
-    No count of rows shows a write inside a function. The server does report that a table has been
-    opened for writing, but it says the same after a statement that failed, found no rows or only
-    took locks. So the report counts unless such a statement explains it.
-    """
+    """Takes the place of some of one connection's methods, and so holds it only weakly."""
 
     def __init__(self, raw: Any) -> None:
         self.running = 0
@@ -58,13 +46,7 @@ class Queries:
         self.all_or_nothing = False
         #: The server has rolled that block back, and the borrower has not called ``rollback``.
         self.undone = False
-        #: The open transaction has something to commit.
-        self.wrote = False
-        #: One of its statements may have opened a table for writing, and written nothing.
-        self.explained = False
-        self._opened = False
-        #: Its latest statements that may hide a write.
-        self._suspects: deque[str] = deque(maxlen=_MOST_SUSPECTS)
+        self.writes = Writes()
         self._guarded = False
         self._recording = True
         self._raw = ref(raw.query.__self__)
@@ -78,7 +60,7 @@ class Queries:
         return follower if isinstance(follower, Queries) else Queries(raw)
 
     def guard(self) -> None:
-        """Follow transactions from now on, for ``wrote`` and ``all_or_nothing``."""
+        """Follow transactions from now on, for ``writes`` and ``all_or_nothing``."""
         if not self._guarded:
             raw: Any = self._raw()
             self._guarded = True
@@ -87,35 +69,29 @@ class Queries:
             raw.commit, raw.rollback = self._commit_if_whole, self._roll_back
             raw._read_ok_packet = self._follow_ok
 
-    def roll_back_hidden_write(self) -> bool:
-        """Say whether a write hides behind an explained report. It may roll back. Yields.
-
-        A read-only transaction refuses to prepare a statement that would write.
-        """
-        if not (self._opened and self._suspects):
-            return False
-        raw: Any = self._raw()
-        suspects = set(self._suspects)
-        raw.rollback()
-        self._query(raw, "START TRANSACTION READ ONLY")
-        for sql in suspects:
-            try:
-                self._query(raw, f"PREPARE greenpool_suspect FROM {raw.escape(sql)}")
-                self._query(raw, "DEALLOCATE PREPARE greenpool_suspect")
-            except pymysql.DatabaseError as error:
-                if error.args[0] == _WOULD_WRITE:
-                    return True
-                if not raw.open:
-                    raise
-        return False
+    def may_have_written(self) -> bool:
+        """Say whether the transaction may have something to commit. It may roll back, and yield."""
+        return self.writes.may_exist(self._only_read)
 
     def forget_transaction(self) -> None:
         self.undone = False
-        self._forget_writes()
+        self.writes.forget()
 
-    def _forget_writes(self) -> None:
-        self.wrote = self.explained = self._opened = False
-        self._suspects.clear()
+    def _only_read(self, statements: list[str]) -> bool:
+        """A read-only transaction refuses to prepare a statement that would write."""
+        raw: Any = self._raw()
+        if statements:
+            raw.rollback()
+            self._query(raw, "START TRANSACTION READ ONLY")
+            try:
+                for sql in statements:
+                    self._query(raw, f"PREPARE greenpool_suspect FROM {raw.escape(sql)}")
+            except pymysql.DatabaseError:
+                if not raw.open:
+                    raise
+                return False
+            self._query(raw, "DEALLOCATE PREPARE greenpool_suspect")
+        return True
 
     def _run(self, sql: Any, unbuffered: bool = False) -> int:
         """Run a query or, given ``None``, read the last one's next result."""
@@ -133,7 +109,7 @@ class Queries:
             else:
                 rows = self._query(raw, sql, unbuffered)
         except (pymysql.MySQLError, UnicodeEncodeError) as error:
-            self._note_error(raw, error.args[0] if error.args else None)
+            self._note_error(raw, error.args[0] if error.args else None, _text(sql or "", raw))
             raise
         except BaseException:
             # Half a query was sent, or half a reply is unread.
@@ -143,14 +119,15 @@ class Queries:
             self.running -= 1
         if self._recording and sql:
             self._record(raw, sql)
-        result = raw._result
-        if self._guarded and not self.wrote and raw.server_status & IN_TRANSACTION:
+        result, writes = raw._result, self.writes
+        if self._guarded and not writes.certain and raw.server_status & IN_TRANSACTION:
             if self.all_or_nothing:
-                self.wrote = bool(rows and not result.field_count)
-            elif sql:
-                self._note_words(_text(sql, raw), rows, result.field_count)
-            elif rows and not result.field_count:  # a later one of several statements
-                self.explained = False
+                writes.certain = bool(rows and not result.field_count)
+            elif sql is None:
+                writes.note_later_result()
+            elif sql is not REPORT:
+                found = rows or _rows_matched(result.message)
+                writes.note_statement(_text(sql, raw), found, result.field_count)
         if not result.field_count:
             if sql and not rows and _SETS_ISOLATION.search(_text(sql[:_LONGEST_SET], raw)):
                 self.isolation_changed = True
@@ -161,7 +138,7 @@ class Queries:
         if self.undone:
             raise pymysql.OperationalError(_DEADLOCK, _UNDONE)
         self._commit(self._raw())
-        self._forget_writes()
+        self.writes.forget()
 
     def _roll_back(self) -> None:
         self.forget_transaction()
@@ -178,46 +155,34 @@ class Queries:
         else:
             set_up.append(_text(sql, raw))
 
-    def _note_words(self, sql: str, rows: int, columns: int) -> None:
-        verb = found[1].lower() if (found := _VERB.match(sql)) else ""
-        if verb in _WRITING_VERBS or (verb == "with" and not columns):
-            self.wrote, self.explained = bool(rows), True
-        elif verb == "call":  # the server cannot be asked what a procedure would do
-            self.explained = False
-        elif verb in _OPENING_VERBS or _OPENS.search(sql):
-            self.explained = True
-        elif rows and not columns and verb != "select":  # SELECT ... INTO counts its row too
-            self.wrote = True
-        elif verb in _HIDING_VERBS and sql is not REPORT:
-            self._suspects.append(sql)
-
     def _note_ok(self, reply: Any) -> None:
         if reply.server_status & _STATE_CHANGED and (message := reply.message):
             # The report follows the text that PyMySQL's users may know, and is cut off from it.
             reply.message = message[: message[0] and message[0] + 1]
-            if (report := _STATE.search(message)) and report[1] == b"W":
-                self._opened = True
-            elif report:  # BEGIN has committed the last transaction, or this one has only read
-                self._forget_writes()
+            if report := _STATE.search(message):
+                self.writes.note_report(opened=report[1] == b"W")
         if not reply.server_status & IN_TRANSACTION:
-            self._forget_writes()
-        elif self._opened and not self.explained:
-            self.wrote = True
+            self.writes.forget()
 
-    def _note_error(self, raw: Any, code: object) -> None:
+    def _note_error(self, raw: Any, code: object, sql: str) -> None:
         if code in _READ_ONLY and isinstance(pooled := DBAPIConnection.of(raw), ServerConnection):
             pooled.write_refused = True
         undone = code == _DEADLOCK
-        at_risk = self.all_or_nothing and (self.wrote or code in _LOCK_ERRORS)
+        at_risk = self.all_or_nothing and (self.writes.certain or code in _LOCK_ERRORS)
         if at_risk and raw.open and not undone:
             with suppress(pymysql.MySQLError):
                 raw.ping(reconnect=False)
                 undone = not raw.server_status & IN_TRANSACTION
         if undone:
-            self._forget_writes()
+            self.writes.forget()
             self.undone = self.all_or_nothing
-        self.explained = True
+        self.writes.note_failure(sql)
         raw.server_status |= IN_TRANSACTION
+
+
+def _rows_matched(message: bytes | None) -> int:
+    found = message and _MATCHED.match(message[: message[0] + 1])
+    return int(found[1]) if found else 0
 
 
 def _text(sql: str | bytes, raw: Any) -> str:

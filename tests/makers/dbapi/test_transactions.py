@@ -50,6 +50,11 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
     function = "(x integer) RETURNS integer DETERMINISTIC"
     driver.admin(f"CREATE FUNCTION add_{table}{function} BEGIN {insert} (x); RETURN x; END")
     driver.admin(f"CREATE PROCEDURE do_{table}() BEGIN {insert} (1); SELECT 1; END")
+    driver.admin(f"CREATE PROCEDURE fail_{table}() BEGIN {insert} (1); {insert} (0); END")
+    driver.admin(f"CREATE TABLE log_{table} (n integer PRIMARY KEY) SELECT 0 AS n")
+    for event in ("INSERT", "UPDATE"):
+        trigger = f"{event}_{table} BEFORE {event} ON log_{table} FOR EACH ROW"
+        driver.admin(f"CREATE TRIGGER {trigger} {insert} (1)")
     driver.admin(f"CREATE VIEW see_{table} AS SELECT add_{table}(1)")
     pool = make_pool(reset_session=reset_session)
     borrow_for = partial(take_steps, driver, pool)
@@ -62,6 +67,15 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
         f"DO add_{table}(1)",
         f"CALL do_{table}",
         f"SELECT * FROM see_{table} WHERE 'it''s' <> ''",
+        f"SELECT add_{table}(1) FROM log_{table} FOR UPDATE NOWAIT",
+        f"CALL fail_{table}",
+        f"EXECUTE IMMEDIATE '{in_function}'",
+        f"BEGIN NOT ATOMIC DO add_{table}(1); END",
+        f"VALUES (add_{table}(1))",
+        f"UPDATE log_{table} SET n = 2 WHERE n = add_{table}(1)",
+        f"DELETE FROM log_{table} WHERE n = add_{table}(1)",
+        f"UPDATE log_{table} SET n = n",
+        f"INSERT IGNORE INTO log_{table} VALUES (0)",
     ):
         for steps in (
             [hidden],
@@ -71,6 +85,7 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
             [hidden, "ping", "SELECT 1"],
             [hidden, refused],
             [refused, hidden],
+            [hidden, lock],
             [lock, hidden, f"DELETE FROM {table} WHERE n = 9"],
         ):
             with pytest.raises(UncommittedWrites):
@@ -83,11 +98,27 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
 
 
 @only("pymysql")
+@pytest.mark.parametrize("reads", [150, 1100])
+def test_a_hidden_write_is_found_however_long_the_transaction(driver, table, make_pool, reads):
+    body = f"BEGIN INSERT INTO {table} VALUES (1); RETURN 1; END"
+    driver.admin(f"CREATE FUNCTION add_{table}() RETURNS integer DETERMINISTIC {body}")
+    pool = make_pool()
+    lock, hidden = f"SELECT n FROM {table} FOR UPDATE", f"SELECT add_{table}()"
+    others = [f"SELECT {number}" for number in range(reads)]
+    for steps in ([lock, hidden, *others], [lock, *others, hidden]):
+        with pytest.raises(UncommittedWrites):
+            take_steps(driver, pool, *steps)
+    take_steps(driver, pool, *others)
+    take_steps(driver, pool, lock, *others[:150] * 7)
+
+
+@only("pymysql")
 def test_a_write_that_follows_a_lock_in_one_query_is_not_lost_in_silence(driver, table, make_pool):
     several = driver.module.constants.CLIENT.MULTI_STATEMENTS
     pool = make_pool(lambda: driver.connect(client_flag=several))
-    with pytest.raises(UncommittedWrites):
-        take_steps(driver, pool, f"SELECT n FROM {table} FOR UPDATE; INSERT {table} VALUES (1)")
+    for first in (f"SELECT n FROM {table} FOR UPDATE", f"EXPLAIN DELETE FROM {table}"):
+        with pytest.raises(UncommittedWrites):
+            take_steps(driver, pool, f"{first}; INSERT {table} VALUES (1) RETURNING n")
 
 
 @only("pymysql")
@@ -105,10 +136,12 @@ def test_a_mysql_loan_with_nothing_to_commit_ends_quietly(driver, table, make_po
         f"SELECT n FROM {table} WHERE n = 9 FOR UPDATE SKIP LOCKED",
         f"SELECT n /* {'long ' * 1000} */ INTO @n FROM {table} for update",
         f"/* tag */ UPDATE {table} SET n = 5 WHERE n = 9",
-        f"INSERT IGNORE INTO {table} VALUES (0)",
+        f"update `{table}` set n = get_{table}() where n in (select 9) order by n limit 1",
+        f"DELETE FROM {table} WHERE n = 9",
         f"INSERT INTO {table} VALUES (0)",
         f"EXPLAIN UPDATE {table} SET n = 5",
         f"SELECT NEXT VALUE FOR next_{table}",
+        f"SELECT NEXTVAL(next_{table})",
     ):
         take_steps(driver, pool, statement)
         take_steps(driver, pool, *reads, statement, *reads)
