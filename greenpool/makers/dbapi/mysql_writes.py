@@ -6,29 +6,19 @@ or only took locks. So the report counts unless such a statement explains it, an
 statement must be shown to be harmless.
 """
 
-import re
 from collections.abc import Callable
 
-_COMMENT = r"/\*(?:[^*]|\*(?!/))*\*/|(?:--|#).*\n"
-_VERB = re.compile(rf"(?:[\s(]|{_COMMENT})*(\w*)")
+from greenpool.makers.dbapi.mysql_statements import as_a_read, takes_locks, verb_of
+
 _INSERTING = frozenset({"insert", "replace", "load"})
 _SEARCHING = frozenset({"update", "delete"})
-_READING = frozenset({"select", "with", "values", "table", "do", "set"})
-# These open a table for writing, and leave nothing to commit.
-_OPENING = frozenset({"lock", "explain", "describe", "desc"})
-_HARMLESS = frozenset({"show", "use", "savepoint", "release", "rollback", "unlock"})
-#: If one of these fails, the server undoes all of it.
-_ATOMIC = _INSERTING | _SEARCHING | _READING | _OPENING | _HARMLESS
-
-_OPENS = re.compile(r"for\s+update\b|nextval\s*\(|next\s+value\s+for\b", re.I)
-#: What leaves only the part of a statement that reads. A poor match gives SQL that is refused.
-_AS_A_READ = (
-    (r"\Aupdate\b(.*?)\bset\b.*?(\bwhere\b|\Z)", r"SELECT 1 FROM \1 \2"),
-    (r"\Adelete\s+from\b", "SELECT 1 FROM"),
-    (r"\bfor\s+update\b(\s+of\s+[\w`.]+)?(\s+(nowait|skip\s+locked|wait\s+\d+))?", ""),
-    (r"\bnextval\b", "lastval"),
-    (r"\bnext(?=\s+value\s+for\b)", "previous"),
+_READING = frozenset({"select", "with", "values", "table", "do", "set", "show", "describe", "desc"})
+_HARMLESS = frozenset(
+    {"begin", "start", "commit", "rollback", "savepoint", "release", "lock", "unlock", "use"}
 )
+#: If one of these fails, the server undoes all of it.
+_ATOMIC = _INSERTING | _SEARCHING | _READING | _HARMLESS | {"explain"}
+
 _MOST_SUSPECTS = 1000
 
 
@@ -55,16 +45,16 @@ class Writes:
 
     def note_statement(self, sql: str, rows: int, columns: int) -> None:
         """``rows`` are those that it gave or matched. A trigger runs even for an unchanged one."""
-        verb, start = _verb_of(sql)
-        if verb in _SEARCHING and not rows:
+        verb = verb_of(sql)
+        if verb == "explain" or (verb in _SEARCHING and not rows):
             self.explained = True
-            self._suspect(sql[start:])
+            self._suspect(sql)
         elif verb in _INSERTING or verb in _SEARCHING or (verb == "with" and not columns):
             self.certain = True
         elif verb in _READING:
-            self.explained = self.explained or bool(_OPENS.search(sql))
+            self.explained = self.explained or bool(takes_locks(sql))
             self._suspect(sql)
-        elif verb in _OPENING:
+        elif verb == "lock":
             self.explained = True
         elif verb not in _HARMLESS:
             self._opaque = True
@@ -74,9 +64,15 @@ class Writes:
         """A procedure, or one of several statements in a query, has given another result."""
         self._opaque = True
 
-    def note_failure(self, sql: str) -> None:
+    def note_failure(self, sql: str, *, undone: bool) -> None:
+        """``undone``: the server has rolled the whole transaction back."""
+        if undone:
+            # An error carries no report, and a second try may leave the server nothing new to say.
+            self.certain = self._opaque = False
+            self._suspects.clear()
+        elif verb_of(sql) not in _ATOMIC:
+            self._opaque = True
         self.explained = True
-        self._opaque |= _verb_of(sql)[0] not in _ATOMIC
 
     def note_report(self, *, opened: bool) -> None:
         if opened:
@@ -89,23 +85,10 @@ class Writes:
         """``only_read`` asks the server whether none of some statements can write. May yield."""
         if self.certain or not self._opened:
             return self.certain
-        return self._opaque or not only_read([_as_a_read(sql) for sql in self._suspects])
+        return self._opaque or not only_read([as_a_read(sql) for sql in self._suspects])
 
     def _suspect(self, sql: str) -> None:
         if len(self._suspects) < _MOST_SUSPECTS:
             self._suspects.add(sql)
         elif sql not in self._suspects:
             self._opaque = True
-
-
-def _verb_of(sql: str) -> tuple[str, int]:
-    """Return a statement's first word, and where it starts."""
-    found = _VERB.match(sql)
-    assert found is not None
-    return found[1].lower(), found.start(1)
-
-
-def _as_a_read(sql: str) -> str:
-    for pattern, replacement in _AS_A_READ:
-        sql = re.sub(pattern, replacement, sql, flags=re.I | re.S)
-    return sql

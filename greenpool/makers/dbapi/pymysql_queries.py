@@ -174,9 +174,8 @@ class Queries:
                 raw.ping(reconnect=False)
                 undone = not raw.server_status & IN_TRANSACTION
         if undone:
-            self.writes.forget()
             self.undone = self.all_or_nothing
-        self.writes.note_failure(sql)
+        self.writes.note_failure(sql, undone=undone)
         raw.server_status |= IN_TRANSACTION
 
 

@@ -52,7 +52,8 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
     driver.admin(f"CREATE PROCEDURE do_{table}() BEGIN {insert} (1); SELECT 1; END")
     driver.admin(f"CREATE PROCEDURE fail_{table}() BEGIN {insert} (1); {insert} (0); END")
     driver.admin(f"CREATE TABLE log_{table} (n integer PRIMARY KEY) SELECT 0 AS n")
-    for event in ("INSERT", "UPDATE"):
+    driver.admin(f"CREATE TABLE uses_{table} (n integer REFERENCES log_{table} (n)) SELECT 0 AS n")
+    for event in ("INSERT", "UPDATE", "DELETE"):
         trigger = f"{event}_{table} BEFORE {event} ON log_{table} FOR EACH ROW"
         driver.admin(f"CREATE TRIGGER {trigger} {insert} (1)")
     driver.admin(f"CREATE VIEW see_{table} AS SELECT add_{table}(1)")
@@ -61,6 +62,7 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
 
     in_function, refused = f"SELECT add_{table}(1)", f"{insert} (0)"
     lock = f"SELECT n FROM {table} FOR UPDATE"
+    repeatable = f"add_{table}(10 + UUID_SHORT() % 1000000)"
     for hidden in (
         in_function,
         f"SELECT add_{table}(1) INTO @n",
@@ -72,6 +74,10 @@ def test_a_write_inside_a_mysql_routine_is_not_lost_in_silence(
         f"EXECUTE IMMEDIATE '{in_function}'",
         f"BEGIN NOT ATOMIC DO add_{table}(1); END",
         f"VALUES (add_{table}(1))",
+        f"SET STATEMENT max_statement_time = 60 FOR CALL do_{table}",
+        f"SHOW DATABASES WHERE {repeatable}",
+        f"EXPLAIN SELECT * FROM log_{table} WHERE n = {repeatable}",
+        f"DELETE IGNORE FROM log_{table}",
         f"UPDATE log_{table} SET n = 2 WHERE n = add_{table}(1)",
         f"DELETE FROM log_{table} WHERE n = add_{table}(1)",
         f"UPDATE log_{table} SET n = n",
@@ -137,7 +143,13 @@ def test_a_mysql_loan_with_nothing_to_commit_ends_quietly(driver, table, make_po
         f"SELECT n /* {'long ' * 1000} */ INTO @n FROM {table} for update",
         f"/* tag */ UPDATE {table} SET n = 5 WHERE n = 9",
         f"update `{table}` set n = get_{table}() where n in (select 9) order by n limit 1",
-        f"DELETE FROM {table} WHERE n = 9",
+        f"UPDATE IGNORE {table} SET n = length('it\\'s where \\\\') -- set where\n WHERE n = 9",
+        f"UPDATE {table} t /* set */ SET t.n = (SELECT 1 WHERE t.n) WHERE n = 9",
+        f"SET STATEMENT max_statement_time = 60 FOR DELETE FROM {table} WHERE n = 9",
+        f"DELETE /*+ hint */ FROM {table} WHERE n = 9 RETURNING n",
+        f"DELETE {table} FROM {table} JOIN (SELECT 9 AS n) other USING (n)",
+        f"DELETE FROM {table} USING {table} JOIN (SELECT 9 AS n) other USING (n)",
+        f"SELECT n FROM {table} FOR UPDATE WAIT 0.5",
         f"INSERT INTO {table} VALUES (0)",
         f"EXPLAIN UPDATE {table} SET n = 5",
         f"SELECT NEXT VALUE FOR next_{table}",
@@ -148,6 +160,8 @@ def test_a_mysql_loan_with_nothing_to_commit_ends_quietly(driver, table, make_po
     for number, end in enumerate(["begin", "COMMIT AND CHAIN", f"ANALYZE TABLE {table}"], 1):
         take_steps(driver, pool, f"INSERT INTO {table} VALUES ({number})", end, *reads)
     assert driver.admin(f"SELECT sum(n) FROM {table}") == 1 + 2 + 3
+    for again in ("START TRANSACTION", "BEGIN WORK", "BEGIN ", "COMMIT AND CHAIN"):
+        take_steps(driver, pool, "begin", again, "SHOW WARNINGS", f"{latest} FOR UPDATE")
     take_steps(driver, pool, f"LOCK TABLES {table} WRITE", latest)
     assert pool.stats().created == 1
 
@@ -209,6 +223,29 @@ def test_a_swallowed_deadlock_does_not_commit_the_second_half(driver, table, mak
                 run(connection, f"INSERT INTO {table} VALUES (2)")
     with transaction(pool) as connection:
         assert run(connection, f"SELECT count(*) FROM {table}") == 0
+
+
+@only("pymysql")
+def test_a_hidden_write_that_is_tried_again_after_a_deadlock_counts(driver, table, make_pool):
+    driver.admin(f"CREATE PROCEDURE add_{table}(x integer) INSERT INTO {table} VALUES (x)")
+
+    def lose(connection):
+        with pytest.raises(driver.module.OperationalError, match="Deadlock"):
+            run(connection, f"CALL add_{table}(10)")
+
+    with (
+        closing(driver.connect()) as rival,
+        pytest.raises(UncommittedWrites),
+        make_pool().connection() as connection,
+    ):
+        run(rival, f"INSERT INTO {table} SELECT seq FROM seq_10_to_50")  # the smaller one loses
+        run(connection, f"CALL add_{table}(1)")
+        waiting = gevent.spawn(lose, connection)
+        eventually(lambda: driver.running(f"INSERT INTO {table} VALUES ("))
+        run(rival, f"INSERT INTO {table} VALUES (1)")
+        waiting.get()
+        rival.rollback()
+        run(connection, f"CALL add_{table}(2)")
 
 
 @either_mode
