@@ -12,6 +12,7 @@ import requests
 from gevent import socket
 from geventhttpclient import HTTPClient
 
+from benchmarks.flat_client import FlatClient
 from benchmarks.harness import compare, scaled
 from benchmarks.native_clients import CurlMulti, Reqwest
 from benchmarks.suites.client import GREENLETS, Contenders, batch, placed
@@ -156,11 +157,16 @@ def what_limits_it(nginx, ca):
             reads.append(channel.recv_nowait())
         return len(b"".join(reads)) > len(LARGE_JSON)
 
-    yield compare(
-        "the limit: a loan and an exchange, with no Client",
-        batch(unchecked, ANSWER, CALLS),
-        {"geventhttpclient": batch(ordinary_in_geventhttpclient(each.gevent), ANSWER, CALLS)},
-    )
+    peers = {
+        "geventhttpclient": batch(ordinary_in_geventhttpclient(each.gevent), ANSWER, CALLS),
+        "Client": batch(ordinary(each.ours), ANSWER, CALLS),
+    }
+    for work, call in (
+        ("a loan and an exchange, with no Client", unchecked),
+        ("a client that is one function, with no features", ordinary(FlatClient(each.ours))),
+    ):
+        ours = batch(call, ANSWER, CALLS)
+        yield compare(f"the limit: {work}", ours, peers, against="geventhttpclient", rounds=11)
     peer = batch(lambda n: each.gevent.get(f"/chunked?{n}").read(), LARGE_JSON, 2000)
     yield compare(
         "the limit: a chunked reply that is read but not parsed",
