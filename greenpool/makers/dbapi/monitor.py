@@ -28,8 +28,9 @@ REACH_WITHIN = 6.0
 CANCEL_WITHIN = 10.0
 #: Seconds in which a statement should obey a cancel request, before more is tried.
 _OBEY_WITHIN = 0.2
-#: A proxy that has taken this many requests, to no effect, has nothing running to cancel.
-_REQUESTS_TO_A_PROXY = 5
+#: After this many requests, the statement is taken to be in a proxy's own queue. Only hanging up
+#: withdraws it from there.
+_REQUESTS_TO_A_PROXY = 2
 #: Seconds for which a process that is exiting waits for its cancels.
 _EXIT_WITHIN = 2.0
 
@@ -102,18 +103,19 @@ class Cancel:
             with suppress(Exception):  # ending the session is tried next
                 self._request()
                 self._requests += 1
+        if self.session.proxied and self._requests >= _REQUESTS_TO_A_PROXY:
+            self.may_yet_obey()
+            self.finish()  # at once, or the proxy could start it with no request to follow
 
     def may_yet_obey(self) -> bool:
         """Look for the statement's end, and say whether it is worth waiting for."""
-        if self._requests and self._readable and not self.stopped:
+        if self._requests and self._readable and not (self.stopped or self.done):
             self.stopped = bool(self._readable())
             return not self.stopped
         return False
 
     def finish_if_over(self) -> None:
-        in_vain = self.session.proxied and (
-            self._request is None or self._requests >= _REQUESTS_TO_A_PROXY
-        )
+        in_vain = self.session.proxied and self._request is None
         if self.stopped or in_vain or monotonic() > self._deadline:
             self.finish()
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -226,6 +226,25 @@ class TestBehindPgBouncer:
             write_until_killed(driver, pool, table)
             eventually(lambda: not driver.running(f"INSERT INTO {table}"))
         assert driver.admin(f"SELECT count(*) FROM {table}") == 0
+
+    def test_an_abandoned_write_is_withdrawn_from_its_queue(
+        self, driver, table, make_pool, pgbouncer, monkeypatch
+    ):
+        def count_request(cancel):
+            requests.append(send_request(cancel))
+
+        requests, send_request = [], monitor.Cancel.send_request
+        monkeypatch.setattr(monitor.Cancel, "send_request", count_request)
+        pool = make_pool(partial(driver.connect, pgbouncer.port, autocommit=True))
+        with ExitStack() as others:
+            with pool.connection() as connection:
+                for _ in range(pgbouncer.POOL_SIZE):
+                    run(others.enter_context(closing(driver.connect(pgbouncer.port))), "SELECT 1")
+                with gevent.Timeout(0.05, False):
+                    run(connection, f"INSERT INTO {table} VALUES (1)")
+            eventually(lambda: len(requests) >= 2)
+        with pool.connection() as connection:
+            assert run(connection, f"SELECT count(*) FROM {table}") == 0
 
     def test_a_role_from_connect_is_not_lost_to_another_server_session(
         self, driver, make_pool, pgbouncer
