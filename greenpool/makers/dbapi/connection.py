@@ -6,7 +6,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from greenpool.core.connection import Connection
+from greenpool.core.errors import UncommittedWrites
 from greenpool.forking import on_fork
+
+NOT_COMMITTED = (
+    "the connection was restored with uncommitted writes, which were rolled back: use"
+    " `with transaction(pool)`, or call commit() or rollback() before the block ends"
+)
 
 # Keyed by ``id``, which is safe because each value keeps its raw connection alive.
 _by_raw: WeakValueDictionary[int, DBAPIConnection] = WeakValueDictionary()
@@ -73,14 +79,35 @@ class DBAPIConnection(Connection[Any]):
 class OtherConnection(DBAPIConnection):
     """From a driver of which nothing is known but PEP 249 and its common extensions."""
 
-    def __init__(self, raw: Any) -> None:
-        names = ("autocommit", "isolation_level")
-        self.settings = tuple(name for name in names if not callable(getattr(raw, name, len)))
+    def __init__(self, raw: Any, *, guard_writes: bool) -> None:
+        modes = [n for n in ("autocommit", "isolation_level") if not callable(getattr(raw, n, len))]
+        self.settings = (*modes, *(n for n in ("row_factory", "text_factory") if hasattr(raw, n)))
         super().__init__(raw)
+        #: It counts the rows that it changes, as sqlite3 does.
+        self._guards_writes = guard_writes and hasattr(raw, "total_changes")
+        self._changes = 0
         on_fork(self, OtherConnection._never_finalize)
 
     def is_open(self) -> bool:
         return True
+
+    def lend(self) -> Any:
+        self._changes = self._guards_writes and self.raw.total_changes
+        return self.raw
+
+    def reset(self, raw: Any, error: BaseException | None) -> bool:
+        # With ``autocommit=False`` a transaction is always open, even just after a commit.
+        lost_writes = (
+            self._guards_writes
+            and error is None
+            and raw.in_transaction
+            and raw.total_changes != self._changes
+            and getattr(raw, "autocommit", None) is not False
+        )
+        reusable = super().reset(raw, error)
+        if lost_writes:
+            raise UncommittedWrites(NOT_COMMITTED)
+        return reusable
 
     def begin(self) -> None:
         super().begin()

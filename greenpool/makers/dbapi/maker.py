@@ -61,7 +61,7 @@ def open_connection(connect: Callable[[], Any], group: ConnectionGroup) -> DBAPI
     try:
         kind = next((kind for kind in _hook_drivers() if isinstance(raw, kind.raw_type)), None)
         if kind is None:
-            return OtherConnection(raw)
+            return OtherConnection(raw, guard_writes=group.guard_writes)
         if kind in hooked:
             connection: DBAPIConnection = kind(raw, group)
             return connection

@@ -15,7 +15,7 @@ from greenpool.core.options import check_seconds
 from greenpool.hubs import log_soon, wait_until, weakly
 from greenpool.locking import lock
 from greenpool.makers.dbapi import monitor
-from greenpool.makers.dbapi.connection import DBAPIConnection
+from greenpool.makers.dbapi.connection import NOT_COMMITTED, DBAPIConnection
 from greenpool.makers.dbapi.hooks import set_up_sql
 from greenpool.makers.dbapi.monitor import Cancel, Monitor, Session
 from greenpool.makers.dbapi.sockets import keeping_option, socket_at
@@ -245,10 +245,7 @@ class ServerConnection(DBAPIConnection):
                 self._resetting, self.ready = True, False
             self._is_reset = False
         if lost_writes:
-            raise UncommittedWrites(
-                "the connection was restored with uncommitted writes, which were rolled back: use"
-                " `with transaction(pool)`, or call commit() or rollback() before the block ends"
-            )
+            raise UncommittedWrites(NOT_COMMITTED)
         return not self.retired
 
     @property

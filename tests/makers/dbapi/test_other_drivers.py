@@ -4,7 +4,7 @@ import sqlite3
 
 import pytest
 
-from greenpool import ConnectError, ConnectionPool, URIPool
+from greenpool import ConnectError, ConnectionPool, UncommittedWrites, URIPool
 from greenpool.makers import DBAPIMaker, SocketMaker, transaction
 from greenpool.makers.dbapi import set_read_timeout
 from tests.drivers import run
@@ -32,11 +32,30 @@ def test_a_transaction_is_all_or_nothing(pool):
         assert run(connection, "SELECT sum(n) FROM numbers") == 2
 
 
-def test_the_isolation_level_is_put_back(pool):
+def test_a_write_that_is_left_uncommitted_is_reported(pool):
+    with pytest.raises(UncommittedWrites), pool.connection() as connection:
+        run(connection, "BEGIN")
+        run(connection, "INSERT INTO numbers VALUES (1)")
     with pool.connection() as connection:
-        before, connection.isolation_level = connection.isolation_level, "EXCLUSIVE"
+        run(connection, "INSERT INTO numbers VALUES (2)")
+        connection.commit()
+    with pool.connection() as connection, pytest.raises(sqlite3.IntegrityError):
+        run(connection, "INSERT INTO numbers VALUES (2)")
     with pool.connection() as connection:
-        assert connection.isolation_level == before
+        assert run(connection, "SELECT sum(n) FROM numbers") == 2
+    assert pool.stats().created == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("isolation_level", "EXCLUSIVE"), ("row_factory", sqlite3.Row), ("text_factory", bytes)],
+)
+def test_the_drivers_settings_are_put_back(pool, name, value):
+    with pool.connection() as connection:
+        before = getattr(connection, name)
+        setattr(connection, name, value)
+    with pool.connection() as connection:
+        assert getattr(connection, name) == before
 
 
 def test_a_connection_that_cannot_roll_back_is_replaced(pool):
