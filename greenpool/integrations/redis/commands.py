@@ -83,6 +83,14 @@ def can_share(commands: Sequence[Command]) -> bool:
     return True
 
 
+def login_of(command: Command) -> Any:
+    """Return the user whom an AUTH or HELLO logs in as, or ``None``."""
+    if name_of(command) == "AUTH":
+        return command[1] if command[2:] else "default"
+    options = [_text(word) for word in command[:-1]] if name_of(command) == "HELLO" else []
+    return command[options.index("AUTH") + 1] if "AUTH" in options else None
+
+
 def _text(word: object) -> str:
     if isinstance(word, (bytes, bytearray, memoryview)):
         word = bytes(word).decode("latin-1")
@@ -122,7 +130,7 @@ class Session:
             self._changed = True
             return
         for command in commands:
-            self._first = self._first or command[:3]
+            self._first = self._first or command[:7]
             self._sent += 1
             self._unanswered += 1
             if tuple(command) != ("HELLO",):  # with no arguments, it only asks

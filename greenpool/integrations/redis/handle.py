@@ -25,6 +25,7 @@ from greenpool.integrations.redis.commands import (
     Command,
     Session,
     can_share,
+    login_of,
     name_of,
 )
 from greenpool.integrations.redis.exchange import Exchange, Transaction
@@ -270,12 +271,12 @@ class Handle(AbstractConnection):
 
     def _refuse_if_pointless(self, command: Command) -> None:
         """The caller expects these to apply to its next commands, which would then do harm."""
-        name = name_of(command)
+        name = name_of(command) if (user := login_of(command)) is None else "AUTH"
         if name not in _ADVICE or is_closing_client():
             return
         if name == "SELECT" and int(command[1] if command[1:] else -1) == int(self.db or 0):
             return
-        if name == "AUTH" and self._is_own_user(command[1] if command[2:] else "default"):
+        if name == "AUTH" and self._is_own_user(user):
             return
         raise redis.RedisError(
             f"{name} would not apply to later commands, which use other connections:"
