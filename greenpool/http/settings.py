@@ -240,11 +240,11 @@ class Settings:
     @property
     def timeout(self) -> Timeout:
         """Seconds for a whole call: queue, connect, send, retries, redirects and body."""
-        return self._timeout[0]
+        return self._given_timeout
 
     @timeout.setter
     def timeout(self, timeout: Timeout) -> None:
-        self._timeout = check_timeout(timeout)
+        self._timeout, self._given_timeout = check_timeout(timeout), timeout
 
 
 def _maker(http2: object, **settings: Any) -> Urllib3Maker:

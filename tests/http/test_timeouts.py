@@ -156,5 +156,6 @@ def test_the_callers_own_timeout_comes_back_unchanged(direct, server, data):
 )
 def test_either_half_of_a_pair_can_be_none(direct, pair, whole):
     direct.timeout = pair
-    assert direct.timeout == whole
+    assert direct.timeout == pair
+    assert direct.get("/").request.timeout == whole
     assert direct.get("/", timeout=pair).ok
