@@ -154,7 +154,9 @@ def test_connect_failures_are_operational_errors(make_engine, network):
     with pytest.raises(exc.OperationalError, match="refused"):
         make_engine(network.port).connect()
     network.heal()
-    assert patiently(scalar, engine, "SELECT 7") == 7
+    with patiently(engine.connect) as connection:
+        set_read_timeout(connection.connection.dbapi_connection, 10)
+        assert connection.scalar(text("SELECT 7")) == 7
 
 
 def test_a_silent_query_is_a_disconnect_that_renews_the_pool(make_engine, network):
@@ -212,7 +214,9 @@ def test_the_reconnect_after_a_failed_pre_ping_is_bounded_too(make_engine, netwo
     with pytest.raises(exc.OperationalError, match="could not connect within"):
         engine.connect()
     network.heal()
-    assert patiently(scalar, engine, "SELECT 7") == 7
+    with patiently(engine.connect) as connection:
+        set_read_timeout(connection.connection.dbapi_connection, 10)
+        assert connection.scalar(text("SELECT 7")) == 7
 
 
 @one_driver

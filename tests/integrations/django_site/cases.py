@@ -13,7 +13,7 @@ from django.test import RequestFactory, TestCase, TransactionTestCase, override_
 from gevent.event import Event
 
 from greenpool.integrations.django import databases
-from greenpool.makers.dbapi import monitor
+from greenpool.makers.dbapi import monitor, set_read_timeout
 from greenpool.testing import FaultProxy
 from tests.drivers import patiently, run
 from tests.integrations.django_site.models import Note
@@ -240,7 +240,9 @@ class Pooling(TransactionTestCase):
                 with self.assertRaises(OperationalError):
                     run(wrapper, "SELECT 1")
             proxy.heal()
-            assert patiently(run, wrapper, "SELECT 7") == 7
+            patiently(wrapper.ensure_connection)
+            set_read_timeout(wrapper.connection, 10)
+            assert run(wrapper, "SELECT 7") == 7
 
     @skipUnless(not IS_MYSQL, "PostgreSQL only")
     def test_the_pool_waits_for_the_driver_to_try_every_host(self):
