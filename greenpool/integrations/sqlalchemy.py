@@ -39,7 +39,8 @@ POOLS.require()
 class _Record(base._ConnectionRecord):
     """SQLAlchemy's holder of a connection, inside which SQLAlchemy may replace it."""
 
-    #: The latest connection. If the driver is not one of the known ones, it is ``None``.
+    #: The latest connection, and the same again unless its driver is not one of the known ones.
+    pooled: DBAPIConnection
     server: ServerConnection | None = None
     is_set_up = False
     #: While it is checked out: its loan, and what tells if the checked-out proxy is collected.
@@ -50,8 +51,7 @@ class _Record(base._ConnectionRecord):
         raw = super().get_connection()
         # After the ``connect`` events, whose work lasts, and before ``checkout``, whose does not.
         if not self.is_set_up:
-            if self.server is not None:
-                self.server.finish_set_up()
+            self.pooled.finish_set_up()
             self.is_set_up = True
         return raw
 
@@ -90,9 +90,11 @@ class _Entry(Connection[Any]):
 
     def reset(self, raw: Any, error: BaseException | None) -> bool:
         record = self._record
-        if record.dbapi_connection is None or (server := record.server) is None:
-            return record.dbapi_connection is not None
-        return server.end_loan() if self._keep_transaction else server.reset(server.raw, error)
+        if record.dbapi_connection is None:
+            return False
+        if self._keep_transaction:
+            return record.server is None or record.server.end_loan()
+        return record.pooled.reset(record.pooled.raw, error)
 
     def ping(self) -> bool:
         return (server := self._record.server) is None or server.ping()
@@ -294,6 +296,7 @@ class GreenPool(Pool):
         def connect(record: Any) -> Any:
             with self._within_connect_timeout():
                 connection = open_connection(partial(create, record), self._group)
+            record.pooled = connection
             record.server = connection if isinstance(connection, ServerConnection) else None
             record.is_set_up = False
             return connection.raw

@@ -8,8 +8,9 @@ from typing import Any
 
 from greenpool.core.connection import Connection
 from greenpool.core.uri_pool import URIPool
-from greenpool.makers.dbapi.connection import DBAPIConnection, OtherConnection
+from greenpool.makers.dbapi.connection import DBAPIConnection
 from greenpool.makers.dbapi.hooks import connecting
+from greenpool.makers.dbapi.other import OtherConnection, SQLiteConnection
 from greenpool.makers.dbapi.server import ConnectionGroup
 
 #: Each has a module here, which hooks the driver on import and defines ``DriverConnection``.
@@ -19,8 +20,8 @@ _DRIVERS = ("psycopg", "psycopg2", "pymysql")
 class DBAPIMaker[RawT]:
     """Makes database connections by calling ``connect()``. The pool's URI is only a label.
 
-    On PyMySQL, psycopg and psycopg2, ``read_timeout`` bounds each wait for the server, and with
-    ``reset_session`` each loan starts with the session as ``connect`` left it.
+    With ``reset_session``, each loan starts with the session as ``connect`` left it. On PyMySQL,
+    psycopg and psycopg2, ``read_timeout`` bounds each wait for the server.
     """
 
     #: Whether a loan that ends normally with uncommitted writes raises.
@@ -61,7 +62,9 @@ def open_connection(connect: Callable[[], Any], group: ConnectionGroup) -> DBAPI
     try:
         kind = next((kind for kind in _hook_drivers() if isinstance(raw, kind.raw_type)), None)
         if kind is None:
-            return OtherConnection(raw, guard_writes=group.guard_writes)
+            sqlite3 = sys.modules.get("sqlite3")
+            is_sqlite = sqlite3 and isinstance(raw, sqlite3.Connection)
+            return (SQLiteConnection if is_sqlite else OtherConnection)(raw, group)
         if kind in hooked:
             connection: DBAPIConnection = kind(raw, group)
             return connection

@@ -1,7 +1,9 @@
 """Any other PEP 249 driver, and mistakes in using the maker."""
 
 import sqlite3
+from functools import partial
 
+import gevent
 import pytest
 
 from greenpool import ConnectError, ConnectionPool, UncommittedWrites, URIPool
@@ -56,6 +58,53 @@ def test_the_drivers_settings_are_put_back(pool, name, value):
         setattr(connection, name, value)
     with pool.connection() as connection:
         assert getattr(connection, name) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "question", "answer"),
+    [
+        ("CREATE TEMP TABLE secret (n)", "SELECT count(*) FROM temp.sqlite_master", 0),
+        ("ATTACH ':memory:' AS own", "SELECT count(*) FROM pragma_database_list WHERE seq > 1", 0),
+        ("PRAGMA recursive_triggers = 1", "PRAGMA recursive_triggers", 0),
+    ],
+)
+def test_a_changed_sqlite_session_is_not_lent_again(pool, change, question, answer):
+    with pytest.raises(UncommittedWrites), pool.connection() as connection:
+        connection.executescript(f"{change}; BEGIN; INSERT INTO numbers VALUES (1)")
+    with pool.connection() as connection:
+        assert run(connection, question) == answer
+        run(connection, change)
+    with pool.connection() as connection:
+        assert run(connection, question) == answer
+
+
+def test_a_database_in_memory_is_never_closed_for_a_changed_session():
+    with URIPool("memory", DBAPIMaker(partial(sqlite3.connect, ":memory:")), max_size=1) as pool:
+        with transaction(pool) as connection:
+            connection.executescript("PRAGMA foreign_keys = 1; CREATE TABLE numbers AS SELECT 7 n")
+        with pool.connection() as connection:
+            assert run(connection, "SELECT n FROM numbers") == 7
+
+
+class Unknown:
+    """A driver that greenpool has never heard of."""
+
+    def __init__(self):
+        self._real = sqlite3.connect(":memory:")
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+
+@pytest.mark.parametrize("reset_session", [True, False])
+def test_an_unknown_drivers_session_is_reused_only_on_request(reset_session, caplog):
+    with URIPool("other", DBAPIMaker(Unknown, reset_session=reset_session), max_size=1) as pool:
+        with transaction(pool) as connection:
+            run(connection, "CREATE TEMP TABLE secret (n)")
+        with pool.connection() as connection:
+            assert run(connection, "SELECT count(*) FROM temp.sqlite_master") == (not reset_session)
+        gevent.idle()
+    assert caplog.text.count("set reset_session=False") == reset_session
 
 
 def test_a_connection_that_cannot_roll_back_is_replaced(pool):
