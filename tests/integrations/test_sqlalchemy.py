@@ -147,9 +147,6 @@ def test_a_killed_session_is_skipped_without_pre_ping(driver, make_engine):
 
 def test_a_session_that_cannot_be_reset_is_not_passed_on(tmp_path):
     engine = create_engine(f"sqlite:///{tmp_path}/db", poolclass=GreenPool, pool_size=1)
-    for _ in range(2):
-        assert scalar(engine, "SELECT 7") == 7
-    assert engine.pool.uri_pool.stats().created == 1
     with engine.begin() as connection:
         connection.execute(text("CREATE TEMP TABLE secret (n)"))
     assert scalar(engine, "SELECT count(*) FROM temp.sqlite_master") == 0

@@ -85,10 +85,15 @@ def can_share(commands: Sequence[Command]) -> bool:
 
 def login_of(command: Command) -> Any:
     """Return the user whom an AUTH or HELLO logs in as, or ``None``."""
+    first = command[0]  # which redis-py splits at its spaces
+    words = [*(first.split() if isinstance(first, (str, bytes)) else [first]), *command[1:]]
     if name_of(command) == "AUTH":
-        return command[1] if command[2:] else "default"
-    options = [_text(word) for word in command[:-1]] if name_of(command) == "HELLO" else []
-    return command[options.index("AUTH") + 1] if "AUTH" in options else None
+        return words[1] if words[2:] else "default"
+    if name_of(command) == "HELLO":
+        for at in (2, 4):  # after the version, or after that and SETNAME
+            if words[at + 1 :] and _text(words[at]) == "AUTH":
+                return words[at + 1]
+    return None
 
 
 def _text(word: object) -> str:

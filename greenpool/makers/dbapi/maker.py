@@ -62,8 +62,7 @@ def open_connection(connect: Callable[[], Any], group: ConnectionGroup) -> DBAPI
     try:
         kind = next((kind for kind in _hook_drivers() if isinstance(raw, kind.raw_type)), None)
         if kind is None:
-            sqlite3 = sys.modules.get("sqlite3")
-            is_sqlite = sqlite3 and isinstance(raw, sqlite3.Connection)
+            is_sqlite = hasattr(raw, "total_changes") and hasattr(raw, "text_factory")
             return (SQLiteConnection if is_sqlite else OtherConnection)(raw, group)
         if kind in hooked:
             connection: DBAPIConnection = kind(raw, group)

@@ -1,26 +1,13 @@
-"""Connections from drivers whose sockets and sessions cannot be reached."""
+"""Connections from drivers whose sockets cannot be reached, and whose sessions cannot be reset."""
 
 import ctypes
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from greenpool.core.errors import UncommittedWrites
 from greenpool.forking import on_fork
 from greenpool.makers.dbapi.connection import NOT_COMMITTED, DBAPIConnection
 from greenpool.makers.dbapi.server import ConnectionGroup
-
-_PRAGMAS = """
-    database_list collation_list automatic_index busy_timeout cache_size foreign_keys
-    ignore_check_constraints journal_mode legacy_alter_table locking_mode query_only
-    read_uncommitted recursive_triggers reverse_unordered_selects secure_delete synchronous
-    temp_store trusted_schema writable_schema
-"""
-#: What a SQLite connection keeps apart from its database. The first also names its files.
-_SQLITE_SESSION = [
-    *(f"PRAGMA {name}" for name in _PRAGMAS.split()),
-    "SELECT name, narg FROM pragma_function_list WHERE NOT builtin",
-    "SELECT name FROM temp.sqlite_master",
-]
 
 
 class OtherConnection(DBAPIConnection):
@@ -30,8 +17,7 @@ class OtherConnection(DBAPIConnection):
         names = ("autocommit", "isolation_level")
         self.settings += tuple(name for name in names if not callable(getattr(raw, name, len)))
         super().__init__(raw)
-        self.group = group
-        #: ``reset`` cannot say so itself when it raises for uncommitted writes.
+        self._group = group
         self._retired = False
         on_fork(self, OtherConnection._never_finalize)
 
@@ -42,14 +28,22 @@ class OtherConnection(DBAPIConnection):
         # A kill or timeout must not wait for a rollback. The server rolls back when we hang up.
         if not (error is None or isinstance(error, Exception)):
             return False
-        raw.rollback()
+        lost_writes = self.roll_back(check_writes=error is None and self._group.guard_writes)
         self.put_settings_back()
-        self._retired = self.group.reset_session and not self.has_clean_session()
+        if self._group.reset_session and not self.holds_its_data():
+            self._group.warn_of_reset(f"{type(raw).__module__} has no known means for that")
+            self._retired = True
+        if lost_writes:
+            raise UncommittedWrites(NOT_COMMITTED)
         return not self._retired
 
-    def has_clean_session(self) -> bool:
-        """Say whether the session is sure to be as ``connect`` left it."""
-        self.group.warn_of_reset(f"greenpool does not know {type(self.raw).__module__}")
+    def roll_back(self, *, check_writes: bool) -> bool:
+        """Roll back. If asked, say whether that is known to have undone a write."""
+        self.raw.rollback()
+        return False
+
+    def holds_its_data(self) -> bool:
+        """Say whether closing it might lose what has been committed."""
         return False
 
     def _never_finalize(self) -> None:
@@ -58,13 +52,10 @@ class OtherConnection(DBAPIConnection):
 
 
 class SQLiteConnection(OtherConnection):
-    """sqlite3 cannot reset a session, but it can show whether one has changed."""
+    """From sqlite3, or from what acts like it."""
 
     settings = ("row_factory", "text_factory")
-
-    def finish_set_up(self) -> None:
-        super().finish_set_up()
-        self._session = self._read_session() if self.group.reset_session else []
+    _changes = 0
 
     def lend(self) -> Any:
         self._changes = self.raw.total_changes
@@ -75,24 +66,25 @@ class SQLiteConnection(OtherConnection):
         if self.raw.isolation_level is None and not self.raw.in_transaction:  # it autocommits
             self.execute("BEGIN")
 
-    def reset(self, raw: Any, error: BaseException | None) -> bool:
+    def roll_back(self, *, check_writes: bool) -> bool:
+        raw, autocommit = self.raw, getattr(self.raw, "autocommit", None)
         # With ``autocommit=False`` a transaction is always open, even just after a commit.
-        watched = self.group.guard_writes and error is None and raw.autocommit is not False
-        lost_writes = watched and raw.in_transaction and raw.total_changes != self._changes
-        reusable = super().reset(raw, error)
-        if lost_writes:
-            raise UncommittedWrites(NOT_COMMITTED)
-        return reusable
+        is_open = raw.in_transaction and autocommit is not False
+        wrote = check_writes and is_open and raw.total_changes != self._changes
+        wrote = wrote and bool(self._rows("SELECT 1 WHERE changes()"))
+        if is_open and autocommit is True:  # ``rollback()`` then does nothing
+            self.execute("ROLLBACK")
+        raw.rollback()
+        return wrote
 
-    def has_clean_session(self) -> bool:
-        # A database with no file is its session, and closing would lose it.
-        _, _, file = self._session[0][0]
-        return not file or self._read_session() == self._session
+    def holds_its_data(self) -> bool:
+        with suppress(self.raw.Error, LookupError, TypeError):  # refused, or rows of another kind
+            files = [row[2] for row in self._rows("PRAGMA database_list") if row[1] != "temp"]
+            return not (files and all(files))
+        return True
 
-    def _read_session(self) -> list[list[Any]]:
+    def _rows(self, sql: str) -> list[Any]:
         with closing(self.raw.cursor()) as cursor:
             cursor.row_factory = None
-            cursor.execute(_SQLITE_SESSION[-1])  # which adds "temp" to the list of databases
-            session = [cursor.execute(sql).fetchall() for sql in _SQLITE_SESSION]
-        self.raw.rollback()
-        return session
+            cursor.execute(sql)
+            return list(cursor.fetchall())

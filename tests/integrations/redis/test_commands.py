@@ -193,10 +193,13 @@ def test_a_lone_auth_does_not_seem_to_take_rights_away(client):
         client.auth("secret", "reader")
     assert "secret" not in str(caught.value)
     assert client.auth("any password", "default")
-    for options in (["auth", "reader", "secret"], ["SETNAME", "a", "AUTH", "reader", "secret"]):
+    for command in (
+        ["HELLO", 3, "auth", "reader", "secret"],
+        ["HELLO 3 SETNAME a AUTH", "reader", "secret"],
+    ):
         with pytest.raises(redis.RedisError, match="AUTH would not apply"):
-            client.execute_command("HELLO", 3, *options)
-    assert client.execute_command("HELLO", 3, "AUTH", "default", "any password")
+            client.execute_command(*command)
+    assert client.execute_command("HELLO 3 SETNAME auth AUTH default any")
 
 
 def test_a_dedicated_client_may_end_after_its_select(client):

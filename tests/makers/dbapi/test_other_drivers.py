@@ -13,9 +13,32 @@ from tests.drivers import run
 from tests.support import run_python
 
 
-@pytest.fixture(params=["DEFERRED", None], ids=["implicit", "autocommit"])
+class Wrapper:
+    """Acts like a connection, as one from a tracing library does, but may hide some names."""
+
+    def __init__(self, real, hidden=()):
+        vars(self).update(_real=real, _hidden=hidden)
+
+    def __getattr__(self, name):
+        if name in self._hidden:
+            raise AttributeError(name)
+        return getattr(self._real, name)
+
+    def __setattr__(self, name, value):
+        setattr(self._real, name, value)
+
+
+MODES = {
+    "implicit": sqlite3.connect,
+    "no isolation level": partial(sqlite3.connect, isolation_level=None),
+    "autocommit": partial(sqlite3.connect, autocommit=True),
+    "wrapped": lambda path: Wrapper(sqlite3.connect(path, isolation_level=None)),
+}
+
+
+@pytest.fixture(params=MODES)
 def pool(request, tmp_path):
-    maker = DBAPIMaker(lambda: sqlite3.connect(tmp_path / "db", isolation_level=request.param))
+    maker = DBAPIMaker(partial(MODES[request.param], tmp_path / "db"), reset_session=False)
     with URIPool("sqlite", maker, max_size=1) as pool:
         with transaction(pool) as connection:
             run(connection, "CREATE TABLE numbers (n integer PRIMARY KEY)")
@@ -41,8 +64,9 @@ def test_a_write_that_is_left_uncommitted_is_reported(pool):
     with pool.connection() as connection:
         run(connection, "INSERT INTO numbers VALUES (2)")
         connection.commit()
-    with pool.connection() as connection, pytest.raises(sqlite3.IntegrityError):
-        run(connection, "INSERT INTO numbers VALUES (2)")
+        run(connection, "DELETE FROM numbers WHERE n = 9")
+        with pytest.raises(sqlite3.IntegrityError):
+            run(connection, "INSERT INTO numbers VALUES (2)")
     with pool.connection() as connection:
         assert run(connection, "SELECT sum(n) FROM numbers") == 2
     assert pool.stats().created == 1
@@ -60,51 +84,44 @@ def test_the_drivers_settings_are_put_back(pool, name, value):
         assert getattr(connection, name) == before
 
 
-@pytest.mark.parametrize(
-    ("change", "question", "answer"),
-    [
-        ("CREATE TEMP TABLE secret (n)", "SELECT count(*) FROM temp.sqlite_master", 0),
-        ("ATTACH ':memory:' AS own", "SELECT count(*) FROM pragma_database_list WHERE seq > 1", 0),
-        ("PRAGMA recursive_triggers = 1", "PRAGMA recursive_triggers", 0),
-    ],
-)
-def test_a_changed_sqlite_session_is_not_lent_again(pool, change, question, answer):
-    with pytest.raises(UncommittedWrites), pool.connection() as connection:
-        connection.executescript(f"{change}; BEGIN; INSERT INTO numbers VALUES (1)")
-    with pool.connection() as connection:
-        assert run(connection, question) == answer
-        run(connection, change)
-    with pool.connection() as connection:
-        assert run(connection, question) == answer
-
-
-def test_a_database_in_memory_is_never_closed_for_a_changed_session():
-    with URIPool("memory", DBAPIMaker(partial(sqlite3.connect, ":memory:")), max_size=1) as pool:
-        with transaction(pool) as connection:
-            connection.executescript("PRAGMA foreign_keys = 1; CREATE TABLE numbers AS SELECT 7 n")
-        with pool.connection() as connection:
-            assert run(connection, "SELECT n FROM numbers") == 7
-
-
-class Unknown:
-    """A driver that greenpool has never heard of."""
-
-    def __init__(self):
-        self._real = sqlite3.connect(":memory:")
-
-    def __getattr__(self, name):
-        return getattr(self._real, name)
-
-
+@pytest.mark.parametrize("hidden", [(), ("total_changes",)], ids=["sqlite3", "unknown"])
 @pytest.mark.parametrize("reset_session", [True, False])
-def test_an_unknown_drivers_session_is_reused_only_on_request(reset_session, caplog):
-    with URIPool("other", DBAPIMaker(Unknown, reset_session=reset_session), max_size=1) as pool:
+def test_a_session_is_passed_on_only_on_request(tmp_path, reset_session, hidden, caplog):
+    def connect():
+        return Wrapper(sqlite3.connect(tmp_path / "db"), hidden)
+
+    with URIPool("other", DBAPIMaker(connect, reset_session=reset_session), max_size=1) as pool:
         with transaction(pool) as connection:
             run(connection, "CREATE TEMP TABLE secret (n)")
         with pool.connection() as connection:
             assert run(connection, "SELECT count(*) FROM temp.sqlite_master") == (not reset_session)
         gevent.idle()
     assert caplog.text.count("set reset_session=False") == reset_session
+
+
+def test_a_session_is_not_passed_on_after_uncommitted_writes_either(tmp_path):
+    with URIPool("other", DBAPIMaker(partial(sqlite3.connect, tmp_path / "db"))) as pool:
+        with pytest.raises(UncommittedWrites), pool.connection() as connection:
+            run(connection, "CREATE TEMP TABLE secret (n)")
+            run(connection, "INSERT INTO secret VALUES (1)")
+        with pool.connection() as connection:
+            assert run(connection, "SELECT count(*) FROM temp.sqlite_master") == 0
+
+
+@pytest.mark.parametrize("kind", ["main", "attached", "no pragmas"])
+def test_a_database_in_memory_is_not_lost_between_loans(tmp_path, kind):
+    def connect():
+        connection = sqlite3.connect(tmp_path / "db" if kind == "attached" else ":memory:")
+        connection.execute("ATTACH ':memory:' AS more")
+        if kind == "no pragmas":
+            connection.set_authorizer(lambda action, *_: int(action == sqlite3.SQLITE_PRAGMA))
+        return connection
+
+    with URIPool("memory", DBAPIMaker(connect), max_size=1) as pool:
+        with transaction(pool) as connection:
+            run(connection, "CREATE TABLE more.numbers AS SELECT 7 AS n")
+        with pool.connection() as connection:
+            assert run(connection, "SELECT n FROM more.numbers") == 7
 
 
 def test_a_connection_that_cannot_roll_back_is_replaced(pool):
