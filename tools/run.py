@@ -35,6 +35,8 @@ class Environment:
 
     def test(self, args: list[str]) -> int:
         """Monkey-patching cannot be undone, so the tests that need it get a process apart."""
+        # Many tests start a process. Each would compile the package where bytecode is not saved.
+        self.run("-m", "compileall", "-q", "greenpool", "tests")
         command = [self.python, "-m", "gevent.monkey", "--module", "pytest", "tests/patched", *args]
         with tempfile.TemporaryFile("w+") as output:
             with subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output) as patched:
