@@ -21,8 +21,18 @@ class OtherConnection(DBAPIConnection):
         self._retired = False
         on_fork(self, OtherConnection._never_finalize)
 
+    def finish_set_up(self) -> None:
+        super().finish_set_up()
+        self._serves_one_loan = self._group.reset_session and not self.holds_its_data()
+
     def is_open(self) -> bool:
         return not self._retired
+
+    def begin(self) -> None:
+        super().begin()
+        # How sqlite3, and the drivers that follow it, say autocommit.
+        if getattr(self.raw, "in_transaction", None) is False and self.raw.isolation_level is None:
+            self.execute("BEGIN")
 
     def reset(self, raw: Any, error: BaseException | None) -> bool:
         # A kill or timeout must not wait for a rollback. The server rolls back when we hang up.
@@ -30,7 +40,7 @@ class OtherConnection(DBAPIConnection):
             return False
         lost_writes = self.roll_back(check_writes=error is None and self._group.guard_writes)
         self.put_settings_back()
-        if self._group.reset_session and not self.holds_its_data():
+        if self._serves_one_loan:
             self._group.warn_of_reset(f"{type(raw).__module__} has no known means for that")
             self._retired = True
         if lost_writes:
@@ -60,11 +70,6 @@ class SQLiteConnection(OtherConnection):
     def lend(self) -> Any:
         self._changes = self.raw.total_changes
         return self.raw
-
-    def begin(self) -> None:
-        super().begin()
-        if self.raw.isolation_level is None and not self.raw.in_transaction:  # it autocommits
-            self.execute("BEGIN")
 
     def roll_back(self, *, check_writes: bool) -> bool:
         raw, autocommit = self.raw, getattr(self.raw, "autocommit", None)

@@ -57,6 +57,18 @@ def test_a_transaction_is_all_or_nothing(pool):
         assert run(connection, "SELECT sum(n) FROM numbers") == 2
 
 
+def test_a_transaction_is_begun_on_an_unknown_driver_that_autocommits(tmp_path):
+    def connect():
+        return Wrapper(sqlite3.connect(tmp_path / "db", isolation_level=None), ["total_changes"])
+
+    with URIPool("other", DBAPIMaker(connect, reset_session=False)) as pool:
+        with pytest.raises(LookupError), transaction(pool) as connection:
+            run(connection, "CREATE TABLE numbers (n)")
+            raise LookupError
+        with pool.connection() as connection:
+            assert run(connection, "SELECT count(*) FROM sqlite_master") == 0
+
+
 def test_a_write_that_is_left_uncommitted_is_reported(pool):
     with pytest.raises(UncommittedWrites), pool.connection() as connection:
         run(connection, "BEGIN")
@@ -106,6 +118,14 @@ def test_a_session_is_not_passed_on_after_uncommitted_writes_either(tmp_path):
             run(connection, "INSERT INTO secret VALUES (1)")
         with pool.connection() as connection:
             assert run(connection, "SELECT count(*) FROM temp.sqlite_master") == 0
+
+
+def test_a_database_that_a_borrower_attaches_in_memory_is_not_passed_on(tmp_path):
+    with URIPool("other", DBAPIMaker(partial(sqlite3.connect, tmp_path / "db"))) as pool:
+        with pool.connection() as connection:
+            run(connection, "ATTACH ':memory:' AS own")
+        with pool.connection() as connection:
+            assert run(connection, "SELECT 1 FROM pragma_database_list WHERE name = 'own'") is None
 
 
 @pytest.mark.parametrize("kind", ["main", "attached", "no pragmas"])
