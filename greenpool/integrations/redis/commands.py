@@ -85,14 +85,15 @@ def can_share(commands: Sequence[Command]) -> bool:
 
 def login_of(command: Command) -> Any:
     """Return the user whom an AUTH or HELLO logs in as, or ``None``."""
+    if (name := name_of(command)) not in ("AUTH", "HELLO"):
+        return None
     first = command[0]  # which redis-py splits at its spaces
     words = [*(first.split() if isinstance(first, (str, bytes)) else [first]), *command[1:]]
-    if name_of(command) == "AUTH":
+    if name == "AUTH":
         return words[1] if words[2:] else "default"
-    if name_of(command) == "HELLO":
-        for at in (2, 4):  # after the version, or after that and SETNAME
-            if words[at + 1 :] and _text(words[at]) == "AUTH":
-                return words[at + 1]
+    for at in (2, 4):  # after the version, or after that and SETNAME
+        if words[at + 1 :] and _text(words[at]) == "AUTH":
+            return words[at + 1]
     return None
 
 

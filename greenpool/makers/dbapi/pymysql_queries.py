@@ -79,18 +79,19 @@ class Queries:
 
     def _only_read(self, statements: list[str]) -> bool:
         """A read-only transaction refuses to prepare a statement that would write."""
+        if not statements:
+            return True
         raw: Any = self._raw()
-        if statements:
-            raw.rollback()
-            self._query(raw, "START TRANSACTION READ ONLY")
-            try:
-                for sql in statements:
-                    self._query(raw, f"PREPARE greenpool_suspect FROM {raw.escape(sql)}")
-            except pymysql.DatabaseError:
-                if not raw.open:
-                    raise
-                return False
-            self._query(raw, "DEALLOCATE PREPARE greenpool_suspect")
+        raw.rollback()
+        self._query(raw, "START TRANSACTION READ ONLY")
+        try:
+            for sql in statements:
+                self._query(raw, f"PREPARE greenpool_suspect FROM {raw.escape(sql)}")
+        except pymysql.DatabaseError:
+            if not raw.open:
+                raise
+            return False
+        self._query(raw, "DEALLOCATE PREPARE greenpool_suspect")
         return True
 
     def _run(self, sql: Any, unbuffered: bool = False) -> int:
